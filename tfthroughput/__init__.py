@@ -1,0 +1,49 @@
+"""Find out why Keras training leaves the GPU idle, and run Python generators in parallel.
+
+The names load on first use, so importing the package starts nothing and touches no device.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from tfthroughput import memory
+    from tfthroughput.convert import explain, to_tf_dataset
+    from tfthroughput.diagnosis import Report
+    from tfthroughput.monitor import GpuMonitor, ThroughputMonitor, watch
+    from tfthroughput.plan import Plan
+
+__all__ = [
+    "GpuMonitor",
+    "Plan",
+    "Report",
+    "ThroughputMonitor",
+    "explain",
+    "memory",
+    "to_tf_dataset",
+    "watch",
+]
+
+_HOMES = {
+    "GpuMonitor": "monitor",
+    "Plan": "plan",
+    "Report": "diagnosis",
+    "ThroughputMonitor": "monitor",
+    "explain": "convert",
+    "to_tf_dataset": "convert",
+    "watch": "monitor",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "memory":
+        return importlib.import_module(f"{__name__}.memory")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,58 @@
+"""What the converter's datasets are doing, for the monitor to read.
+
+This is the only link between the two halves of the package.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class FeedStatus:
+    """One converted dataset. Counters run from its creation: subtract two readings.
+
+    Attributes:
+        key: Tells this dataset from others in the process.
+        strategy: The `Plan.strategy` now in force.
+        reason: The `Plan.reason` that goes with it.
+        plan_text: `str(Plan)`.
+        workers: How many processes or threads run the source now.
+        elements: Elements handed to `tf.data`.
+        busy_s: Seconds spent in the user's code, added up over the workers.
+        cpu_s: The part of `busy_s` that used a core.
+        worker_memory_bytes: The most memory that one worker has needed.
+        line_seconds: Seconds of `busy_s` by the user's file and line.
+        current_line: Where the source is now, if a batch is being waited for.
+        thread_ids: Threads of this process that run the user's source; their lines are not in
+            `line_seconds`.
+    """
+
+    key: int
+    strategy: str
+    reason: str
+    plan_text: str
+    workers: int
+    elements: int
+    busy_s: float
+    cpu_s: float
+    worker_memory_bytes: int | None = None
+    line_seconds: dict[tuple[str, int], float] = field(default_factory=dict)
+    current_line: tuple[str, int] | None = None
+    thread_ids: tuple[int, ...] = ()
+
+
+class Feed(Protocol):
+    def status(self) -> FeedStatus: ...
+
+
+_feeds: "weakref.WeakSet[Feed]" = weakref.WeakSet()
+
+
+def register(feed: Feed) -> None:
+    _feeds.add(feed)
+
+
+def feed_statuses() -> list[FeedStatus]:
+    """The status of every converted dataset that is still alive."""
+    return [feed.status() for feed in list(_feeds)]

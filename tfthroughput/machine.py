@@ -1,0 +1,63 @@
+"""How many cores and how much memory this process may really use."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The numbers in these files; empty if one is missing or says that there is no limit."""
+    texts = [_words(path) for path in paths]
+    words = [word for text in texts for word in text]
+    return list(map(int, words)) if all(texts) and all(map(str.isdigit, words)) else []
+
+
+def _groups(controller: str, root: Path, membership: Path) -> list[Path]:
+    """This process's control groups and their ancestors: a limit on any of them binds."""
+    groups = [root, root / controller]
+    for line in _words(membership):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            base = root / controller if controllers else root
+            groups += [base / part for part in (own, *own.parents)]
+    return groups
+
+
+def usable_cores(root: Path = _CGROUP_ROOT, membership: Path = _MEMBERSHIP) -> int:
+    """The cores allowed by CPU affinity and by cgroup quotas."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    for group in _groups("cpu", root, membership):
+        quota = _numbers(group / "cpu.max") or _numbers(
+            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
+        )
+        if quota:
+            cores = min(cores, max(1, round(quota[0] / quota[1])))
+    return cores
+
+
+def free_memory_bytes(root: Path = _CGROUP_ROOT, membership: Path = _MEMBERSHIP) -> int:
+    """The memory that can be taken without swapping or reaching a cgroup limit."""
+    free = psutil.virtual_memory().available
+    for group in _groups("memory", root, membership):
+        figures = _numbers(group / "memory.max", group / "memory.current") or _numbers(
+            group / "memory.limit_in_bytes", group / "memory.usage_in_bytes"
+        )
+        if figures:
+            words = _words(group / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            reclaimable = int(stat.get("total_inactive_file", stat.get("inactive_file", 0)))
+            free = min(free, max(0, figures[0] - figures[1] + reclaimable))
+    return free
