@@ -1,0 +1,85 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.plugins.custom_scalar import layout_pb2
+
+from tfthroughput.dashboard.events import REPORT_TAG, EventWriter
+
+
+def logged(folder, tag):
+    """(step, value) pairs, as TensorBoard's own reader finds them."""
+    return [
+        (event.step, value)
+        for path in sorted(folder.glob("events.out.tfevents.*"))
+        for event in LegacyEventFileLoader(str(path)).Load()
+        for value in event.summary.value
+        if value.tag == tag
+    ]
+
+
+def steps(folder, tag="a"):
+    return [step for step, _ in logged(folder, tag)]
+
+
+def test_unknown_values_and_repeated_steps_are_left_out(tmp_path):
+    with EventWriter(tmp_path / "new") as writer:
+        writer.scalars(0, {"a": 1.5, "b": None, "c": float("nan")})
+        writer.scalars(0, {"a": 9, "b": 2})
+        writer.scalars(4, {"a": 0})
+        found = {tag: logged(tmp_path / "new", tag) for tag in "abc"}
+    values = {tag: [(step, v.simple_value) for step, v in pairs] for tag, pairs in found.items()}
+    assert values == {"a": [(0, 1.5), (4, 0)], "b": [(0, 2)], "c": []}
+
+
+def test_steps_rise_across_writers_and_start_no_earlier_than_asked(tmp_path):
+    for first_step in (0, 0, 100, 5):
+        with EventWriter(tmp_path, first_step=first_step) as writer:
+            writer.scalars(0, {"a": 1})
+            writer.scalars(9, {"a": 1})
+    assert steps(tmp_path) == [0, 9, 10, 19, 100, 109, 110, 119]
+
+
+def test_steps_rise_after_a_long_file_that_a_crash_cut_short(tmp_path):
+    with EventWriter(tmp_path) as writer:
+        for step in range(10_000):
+            writer.scalars(step, {"a": 1})
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-7])
+    with EventWriter(tmp_path) as writer:
+        assert writer.offset == 9_999
+
+
+def test_a_later_report_at_the_same_step_is_kept(tmp_path):
+    with EventWriter(tmp_path) as writer:
+        writer.report(3, {"verdict": "too-short"})
+        writer.report(3, {"verdict": "input-bound"})
+    assert steps(tmp_path, REPORT_TAG) == [3, 4]
+    assert json.loads(logged(tmp_path, REPORT_TAG)[-1][1].tensor.string_val[0]) == {
+        "version": 1,
+        "report": {"verdict": "input-bound"},
+    }
+
+
+def test_a_folder_gets_one_custom_scalars_layout(tmp_path):
+    for _ in range(2):
+        with EventWriter(tmp_path) as writer:
+            assert writer.offset == 0
+    ((_, value),) = logged(tmp_path, "custom_scalars__config__")
+    layout = layout_pb2.Layout.FromString(value.tensor.string_val[0])
+    assert [category.title for category in layout.category] == ["Throughput", "GPU"]
+
+
+def test_a_remote_folder_is_refused():
+    with pytest.raises(ValueError, match="local folder"):
+        EventWriter("scheme://bucket/logs")
+
+
+def test_writing_does_not_import_tensorflow(tmp_path):
+    code = (
+        "import sys; from tfthroughput.dashboard.events import EventWriter;"
+        "EventWriter(sys.argv[1]).scalars(0, {'a': 1}); print('tensorflow' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path]).strip() == b"False"

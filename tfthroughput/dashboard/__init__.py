@@ -1,0 +1,1 @@
+"""The event files that TensorBoard reads, and the Throughput tab that shows them."""

@@ -1,0 +1,87 @@
+"""Asks the frameworks that are already running in this process about their GPUs.
+
+The driver sees only a framework's pool of memory. How much of it holds tensors is known to the
+framework alone. Nothing here imports a framework, or makes it start its devices.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """The tensors on one card, which `ordinal` names by its CUDA number."""
+
+    ordinal: int
+    current_bytes: int
+    peak_bytes: int
+
+
+def active_framework() -> str:
+    """`tensorflow`, `jax` or `torch`: the one that Keras uses here, or would use."""
+    if "tf_keras" in sys.modules:
+        return "tensorflow"
+    with contextlib.suppress(KeyError, AttributeError):
+        return str(sys.modules["keras"].config.backend())
+    loaded = [name for name in ("tensorflow", "torch", "jax") if name in sys.modules]
+    chosen = os.environ.get("KERAS_BACKEND")
+    if chosen and (chosen in loaded or not loaded):
+        return chosen
+    return loaded[0] if loaded else "tensorflow"
+
+
+def has_started(framework: str) -> bool:
+    """Whether the framework has set up its devices, after which their memory options are fixed."""
+    with contextlib.suppress(KeyError, AttributeError):
+        if framework == "tensorflow":
+            context = sys.modules["tensorflow.python.eager.context"].context_safe()
+            return context._context_handle is not None
+        if framework == "jax":
+            return bool(sys.modules["jax._src.xla_bridge"].backends_are_initialized())
+        if framework == "torch":
+            return bool(sys.modules["torch"].cuda.is_initialized())
+    return False
+
+
+def tensorflow_ordinal(device: Any) -> int:
+    """The CUDA number of a `tf.config.PhysicalDevice`."""
+    return int(device.name.rpartition(":")[2])
+
+
+def _tensorflow(tf: Any) -> Iterator[Allocation]:
+    first = 0
+    for device in tf.config.get_visible_devices("GPU"):
+        parts = len(tf.config.get_logical_device_configuration(device) or [device])
+        infos = [tf.config.experimental.get_memory_info(f"GPU:{first + n}") for n in range(parts)]
+        first += parts
+        current, peak = (sum(info[key] for info in infos) for key in ("current", "peak"))
+        yield Allocation(tensorflow_ordinal(device), current, peak)
+
+
+def _torch(torch: Any) -> Iterator[Allocation]:
+    for n in range(torch.cuda.device_count()):
+        yield Allocation(n, torch.cuda.memory_allocated(n), torch.cuda.max_memory_allocated(n))
+
+
+def _jax(jax: Any) -> Iterator[Allocation]:
+    for device in jax.local_devices():
+        if device.platform == "gpu" and (stats := device.memory_stats()):
+            yield Allocation(
+                device.local_hardware_id, stats["bytes_in_use"], stats["peak_bytes_in_use"]
+            )
+
+
+def allocations() -> dict[int, Allocation]:
+    """The tensors of the active framework, by CUDA number; empty where it won't say."""
+    framework = active_framework()
+    if not has_started(framework):
+        return {}
+    reader = {"tensorflow": _tensorflow, "torch": _torch, "jax": _jax}[framework]
+    try:
+        return {found.ordinal: found for found in reader(sys.modules[framework])}
+    except Exception:  # Some allocators keep no figures, and each says so in its own way.
+        return {}
