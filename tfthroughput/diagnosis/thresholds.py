@@ -1,0 +1,34 @@
+"""Every limit that the diagnosis applies. A share is a part of a step's time."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    enough_steps: int = 5
+    enough_s: float = 1.0  # Fewer steps will do for a fault if they take this long.
+
+    bound_share: float = 0.2  # Data wait or callbacks give the verdict from here.
+    minor_share: float = 0.1  # From here a loss is worth a word.
+    overhead_share: float = 0.35
+    validation_share: float = 0.4  # Of training and validation together.
+    noise_s: float = 0.001  # A loss per step that is too small to blame on anything.
+    brief_s: float = 0.25  # Likewise over a whole run.
+
+    callback_share: float = 0.15
+    small_call_s: float = 0.002
+    compiles: int = 4
+    compile_share: float = 0.2
+    cpu_source_fraction: float = 0.6
+
+    trend_steps: int = 40
+    slowdown_ratio: float = 1.5
+    memory_growth_bytes: int = 128 * 2**20
+
+    busy_percent: float = 50.0
+    reserved_fraction: float = 0.7
+    throttled_fraction: float = 0.25  # Of the samples.
+    capped_clock_fraction: float = 0.6  # At its power cap, a healthy card stays above this.
+    neighbour_bytes: int = 2**30  # A desktop holds less.
+
+    most_workers: int = 32
