@@ -51,6 +51,10 @@ def title(framework: Framework) -> str:
     return TITLES.get(framework.name, framework.name)
 
 
+def install_command(framework: str) -> str:
+    return _INSTALL.get(framework, f"pip install {framework}")
+
+
 def find_cause(machine: Machine, framework: Framework) -> Cause | None:
     """The first thing in the way, from the hardware up; `None` if the framework has a GPU."""
     if framework.enabled_gpus:

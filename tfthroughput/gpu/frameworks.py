@@ -5,6 +5,7 @@ framework alone. Nothing here imports a framework, or makes it start its devices
 """
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -28,10 +29,21 @@ def active_framework() -> str:
     with contextlib.suppress(KeyError, AttributeError):
         return str(sys.modules["keras"].config.backend())
     loaded = [name for name in ("tensorflow", "torch", "jax") if name in sys.modules]
-    chosen = os.environ.get("KERAS_BACKEND")
-    if chosen and (chosen in loaded or not loaded):
+    chosen = _configured_backend()
+    return loaded[0] if loaded and chosen not in loaded else chosen
+
+
+def _configured_backend() -> str:
+    if os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
+        return "tensorflow"
+    if chosen := os.environ.get("KERAS_BACKEND"):
         return chosen
-    return loaded[0] if loaded else "tensorflow"
+    home = os.path.expanduser(os.environ.get("KERAS_HOME", "~/.keras"))
+    try:
+        with open(os.path.join(home, "keras.json"), "rb") as file:
+            return str(json.load(file)["backend"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return "tensorflow"
 
 
 def has_started(framework: str) -> bool:
