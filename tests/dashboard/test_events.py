@@ -6,7 +6,8 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugins.custom_scalar import layout_pb2
 
-from tfthroughput.dashboard.events import REPORT_TAG, EventWriter
+from tfthroughput.dashboard import REPORT_TAG
+from tfthroughput.dashboard.events import EventWriter
 
 
 def logged(folder, tag):

@@ -20,9 +20,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import metadata as custom_scalar
 
-PLUGIN_NAME = "tfthroughput"
-REPORT_TAG = "tfthroughput/report"
-FORMAT_VERSION = 1
+from tfthroughput.dashboard import FORMAT_VERSION, PLUGIN_NAME, REPORT_TAG
 
 _SUFFIX = ".tfthroughput"
 _TAIL_BYTES = 2**17

@@ -1,0 +1,1 @@
+from tests.gpu.fake_driver import fake_driver  # noqa: F401

@@ -1,0 +1,163 @@
+"""The command line. Each command's module loads only when that command is run."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tfthroughput import __version__
+from tfthroughput.cli import output
+
+_RUN_USAGE = """tfthroughput run [--json] [--log-dir DIR] SCRIPT.py [ARGS ...]
+       tfthroughput run [--json] -- COMMAND [ARGS ...]"""
+
+
+def _ratio(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a ratio above 0, such as 0.9. Received: {text!r}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tfthroughput",
+        description="Find out why training is slow while the GPU sits idle.",
+        epilog="Exit codes: 0 success, 1 the check failed, 2 bad input. `run` exits as its "
+        "program did.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(
+        name: str, summary: str, more: str, usage: str | None = None
+    ) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {more}"
+        command = commands.add_parser(
+            name, help=summary, description=description, usage=usage, allow_abbrev=False
+        )
+        command.add_argument(
+            "--json", action="store_true", help="print JSON alone on standard output"
+        )
+        return command
+
+    demo = add(
+        "demo",
+        "train from JPEG files, first plainly and then in parallel",
+        "Shows both reports and the speed-up.",
+    )
+    demo.add_argument("--images", type=Path, metavar="DIR", help="your images (default: make some)")
+    demo.add_argument("--log-dir", type=Path, metavar="DIR", help="where to write the logs")
+
+    doctor = add(
+        "doctor",
+        "check that the GPU can be used, and say what to do if not",
+        "Exits with 1 if it cannot.",
+    )
+    doctor.add_argument(
+        "--backend",
+        choices=["tensorflow", "jax", "torch"],
+        help="the framework to check (default: the one that Keras uses)",
+    )
+
+    run = add(
+        "run",
+        "measure a training script without editing it, or watch any program",
+        "A script gets the monitor on every fit(). A COMMAND after `--` is watched from outside: "
+        "GPU, CPU and disk. Arguments, signals and the exit code are passed on.",
+        _RUN_USAGE,
+    )
+    run.add_argument("--log-dir", type=Path, metavar="DIR", help="where to write a script's logs")
+
+    report = add(
+        "report",
+        "show the saved reports of a log folder",
+        "Of several hosts, it names the one that the others wait for.",
+    )
+    report.add_argument("logs", type=Path, metavar="LOGDIR", help="a log folder or a report.json")
+
+    compare = add("compare", "say how much faster run B is than run A", "By samples per second.")
+    compare.add_argument("a", type=Path, metavar="A", help="the log folder or report.json before")
+    compare.add_argument("b", type=Path, metavar="B", help="the one after")
+    compare.add_argument(
+        "--fail-below",
+        type=_ratio,
+        metavar="RATIO",
+        help="exit with 1 if B's speed over A's is less than this: 0.9 allows a 10%% loss",
+    )
+    return parser
+
+
+def _split(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Our own arguments, and those of `run`'s program, which argparse would try to read."""
+    if argv[:1] != ["run"]:
+        return argv, []
+    at = 1
+    while at < len(argv) and argv[at].startswith("-") and argv[at] != "--":
+        at += 2 if argv[at] == "--log-dir" else 1
+    return argv[:at], argv[at:]
+
+
+def _run(options: argparse.Namespace, program: list[str]) -> int:
+    if program in ([], ["--"]):
+        raise output.CommandError(f"Name a script or a command.\nusage: {_RUN_USAGE}")
+    if program[0] != "--":
+        from tfthroughput.cli.script import run_script
+
+        return run_script(program, options.log_dir, options.json)
+    if options.log_dir:
+        raise output.CommandError(
+            "--log-dir is for scripts. To keep a command's figures, use --json."
+        )
+    from tfthroughput.cli.command import run_command
+
+    return run_command(program[1:], options.json)
+
+
+def _demo(options: argparse.Namespace) -> int:
+    with output.json_stream(options.json) as stream:
+        from tfthroughput import demo
+
+        try:
+            result = demo.run(options.images, options.log_dir)
+        except demo.DemoError as error:
+            raise output.CommandError(str(error)) from None
+        if stream:
+            output.say_json(result, stream)
+    return output.OK
+
+
+def _dispatch(options: argparse.Namespace) -> int:
+    if options.command == "demo":
+        return _demo(options)
+    if options.command == "doctor":
+        from tfthroughput.cli.doctor import doctor
+
+        return doctor(options.backend, options.json)
+    from tfthroughput.cli import reports
+
+    if options.command == "report":
+        return reports.report(options.logs, options.json)
+    return reports.compare(options.a, options.b, options.fail_below, options.json)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    ours, program = _split(list(sys.argv[1:] if argv is None else argv))
+    options = _parser().parse_args(ours)
+    try:
+        if options.command == "run":  # What its program raises is not ours to handle.
+            return _run(options, program)
+        try:
+            return _dispatch(options)
+        except KeyboardInterrupt:
+            return 130
+        except BrokenPipeError:  # As after `| head`. Python would complain again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+    except output.CommandError as error:
+        output.say(f"tfthroughput: {error}", sys.stderr)
+        return error.exit_code

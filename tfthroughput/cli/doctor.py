@@ -1,0 +1,146 @@
+"""`tfthroughput doctor`: can the framework use the GPU, and if not, why not?
+
+The framework runs in a child process: it may crash, and it gives its reasons only in a log that
+C++ code writes to standard error.
+"""
+
+import json
+import os
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from tfthroughput.cli import output
+from tfthroughput.gpu import frameworks
+from tfthroughput.gpu.causes import Cause, find_cause, find_warning, install_command, title
+from tfthroughput.gpu.install import Framework, Machine, inspect_machine
+
+_TIMEOUT_S = 180
+_ENVIRONMENT = {
+    "TF_CPP_MIN_LOG_LEVEL": "0",
+    "TF_CPP_MAX_VLOG_LEVEL": "1",  # Names each library that is tried.
+    # The card may be in the middle of somebody's training.
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
+_ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
+
+
+def doctor(backend: str | None, as_json: bool) -> int:
+    name = backend or frameworks.active_framework()
+    if sys.stderr.isatty():
+        output.say(f"Starting {title(Framework(name))} in a separate process...", sys.stderr)
+    machine = inspect_machine()
+    framework, failure = _try_framework(name)
+    cause = failure or find_cause(machine, framework)
+    warning = find_warning(framework)
+    if as_json:
+        output.say_json(
+            {
+                "schema": 1,
+                "gpu_usable": cause is None,
+                "cause": asdict(cause) if cause else None,
+                "warning": asdict(warning) if warning else None,
+                "framework": {k: v for k, v in asdict(framework).items() if k != "log"},
+                "machine": asdict(machine),
+            }
+        )
+    else:
+        answer = f"{title(framework)} {'cannot use a' if cause else 'can use the'} GPU."
+        notes = [f"Cause: {cause.message}\nFix: {cause.fix}"] if cause else []
+        notes += [f"Warning: {warning.message}\nFix: {warning.fix}"] if warning else []
+        output.say("\n\n".join([answer, *notes, _facts(machine, framework)]))
+    return output.CHECK_FAILED if cause else output.OK
+
+
+def _try_framework(name: str) -> tuple[Framework, Cause | None]:
+    with tempfile.TemporaryDirectory() as folder:
+        notes, log = Path(folder, "notes.json"), Path(folder, "log")
+        try:
+            with log.open("wb") as stream:
+                code: int | None = subprocess.run(
+                    [sys.executable, "-m", "tfthroughput.cli.probe", name, notes],
+                    env=os.environ | _ENVIRONMENT,
+                    stdin=subprocess.DEVNULL,
+                    stdout=stream,
+                    stderr=stream,
+                    timeout=_TIMEOUT_S,
+                ).returncode
+        except subprocess.TimeoutExpired:
+            code = None
+        try:
+            state = json.loads(notes.read_text())
+        except (OSError, ValueError):
+            state = {"stage": "import"}
+        found = Framework(**state.get("framework", {"name": name}))
+        found = replace(found, log=log.read_text(errors="replace"))
+    return found, None if state["stage"] == "done" else _failure(found, state, code)
+
+
+def _failure(framework: Framework, state: dict[str, Any], code: int | None) -> Cause:
+    name, stage = title(framework), state["stage"]
+    doing = {"import": "on import", "list": "while it looks for GPUs", "compute": "on the GPU"}[
+        stage
+    ]
+    install = install_command(framework.name)
+    afresh = f"Make a new environment (`python -m venv`) and run `{install}` in it."
+    if state.get("absent"):
+        message = f"{name} is not installed for this Python ({sys.executable})."
+        return Cause("not-installed", message, f"Run `{install}`.")
+    if error := state.get("error"):
+        message = f"{name} fails {doing}: {_gist(error)}"
+        if any(sign in error.lower() for sign in ("out of memory", "resourceexhausted")):
+            return Cause(
+                "gpu-full", message, "Run `nvidia-smi` to see what holds the card's memory."
+            )
+        return Cause(f"{stage}-failed", message, afresh)
+    if code is None:
+        return Cause(
+            "no-answer",
+            f"{name} gave no answer {doing} within {_TIMEOUT_S} s.",
+            "If `nvidia-smi` hangs too, reboot. On a slow network disk, try again.",
+        )
+    if code in _ILLEGAL_INSTRUCTION:
+        return Cause(
+            "cpu-unsupported",
+            f"{name} crashes {doing} with an illegal instruction: it needs a processor with AVX.",
+            "In a virtual machine, pass the host's CPU type through. Under emulation, use an "
+            "image built for this processor.",
+        )
+    how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+    last_words = f" Its last message: {_gist(framework.log)}" if framework.log.strip() else ""
+    return Cause("crashed", f"{name} crashes {doing} ({how}).{last_words}", afresh)
+
+
+def _gist(text: str) -> str:
+    """The line that matters: a failed import ends in a page of general advice."""
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    errors = [line for line in lines if line.partition(": ")[0].endswith("Error")]
+    return (errors or lines)[-1][:400]
+
+
+def _facts(machine: Machine, framework: Framework) -> str:
+    container = ", in a container" if machine.in_container else ""
+    build = {True: ", built with CUDA", False: ", built without CUDA", None: ""}
+    seen = "" if framework.gpus is None else f", GPUs seen: {framework.gpus}"
+    rows = [
+        ("System", f"{machine.system} {platform.machine()}{container}"),
+        ("Python", platform.python_version()),
+        (
+            title(framework),
+            f"{framework.version or 'not available'}{build[framework.cuda_build]}{seen}",
+        ),
+        ("NVIDIA driver", machine.driver_version or "not available"),
+        *(
+            (f"GPU {card.index}", f"{card.name}, {output.size(card.memory_total_bytes)}")
+            for card in machine.cards
+        ),
+    ]
+    if machine.visible_devices is not None:
+        rows.append(("CUDA_VISIBLE_DEVICES", repr(machine.visible_devices)))
+    return output.table(rows)

@@ -1,0 +1,52 @@
+"""The doctor's child process: tries a framework, and notes how far it got before any crash."""
+
+import dataclasses
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from tfthroughput.gpu.install import inspect_framework
+
+
+def _compute(name: str, framework: Any) -> None:
+    """A product and a convolution on the GPU, which need cuBLAS and cuDNN."""
+    if name == "tensorflow":
+        framework.config.set_soft_device_placement(False)
+        with framework.device("GPU:0"):
+            x = framework.ones((8, 8, 8, 8))
+            framework.nn.conv2d(x @ x, x, 1, "SAME").numpy()
+    elif name == "torch":
+        x = framework.ones((8, 8, 8, 8), device="cuda")
+        framework.nn.functional.conv2d(x @ x, x).cpu()
+    else:
+        x = framework.numpy.ones((8, 8, 8, 8))
+        framework.lax.conv(x @ x, x, (1, 1), "SAME").block_until_ready()
+
+
+def probe(name: str, notes: Path) -> None:
+    state: dict[str, Any] = {}
+
+    def note(**news: object) -> None:
+        state.update(news)
+        notes.write_text(json.dumps(state))
+
+    try:
+        note(stage="import")
+        framework = importlib.import_module(name)
+        note(stage="list")
+        if name == "jax":
+            framework.local_devices()
+        found = inspect_framework(name)
+        note(stage="compute", framework=dataclasses.asdict(found))
+        if found.gpus:
+            _compute(name, framework)
+        note(stage="done")
+    except Exception as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == name
+        note(error=f"{type(error).__name__}: {error}", absent=absent)
+
+
+if __name__ == "__main__":
+    probe(sys.argv[1], Path(sys.argv[2]))

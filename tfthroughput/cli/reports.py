@@ -1,0 +1,103 @@
+"""`tfthroughput report` and `tfthroughput compare`."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from tfthroughput.cli import output
+from tfthroughput.dashboard import runs
+from tfthroughput.diagnosis import REPORT_FILE, Report, ReportError, words
+
+_PERCENT = "{:.0%}".format
+_ROWS: dict[str, tuple[str, Callable]] = {
+    "verdict": ("Verdict", str),
+    "samples_per_second": ("Samples per second", "{:,.1f}".format),
+    "step_ms": ("Step time", lambda ms: words.duration(ms / 1000)),
+    "data_wait_fraction": ("  data wait", _PERCENT),
+    "compute_fraction": ("  compute", _PERCENT),
+    "callback_fraction": ("  callbacks", _PERCENT),
+    "overhead_fraction": ("  overhead", _PERCENT),
+    "validation_s": ("Validation", words.duration),
+    "steps": ("Steps", str),
+    "findings": ("Findings", lambda found: ", ".join(f["code"] for f in found) or "none"),
+}
+
+
+def _load(path: Path) -> tuple[dict[str, Report], list[str]]:
+    """The reports at or under a path, by relative folder, and the errors of those that are bad."""
+    files = sorted(path.rglob(REPORT_FILE)) if os.path.isdir(path) else []
+    named = {file.parent.relative_to(path).as_posix(): file for file in files} or {".": path}
+    reports, errors = {}, []
+    for name, file in named.items():
+        try:
+            reports[name] = Report.load(file)
+        except ReportError as error:
+            errors.append(str(error))
+    return reports, errors
+
+
+def report(path: Path, as_json: bool) -> int:
+    reports, errors = _load(path)
+    if not reports:
+        raise output.CommandError("\n".join(errors))
+    late, alone = runs.stragglers(reports), len(reports) == 1 and not errors
+    if as_json and alone:
+        output.say_json(next(iter(reports.values())).to_dict())
+    elif as_json:
+        output.say_json(
+            {
+                "schema": 1,
+                "reports": {name: one.to_dict() for name, one in reports.items()},
+                "stragglers": [asdict(host) for host in late],
+                "errors": errors,
+            }
+        )
+    else:
+        blocks = [str(one) if alone else f"== {name} ==\n{one}" for name, one in reports.items()]
+        blocks += [host.message for host in late]
+        if runs.host_groups(reports) and not late:
+            blocks.append("No host is measurably late with its data or its callbacks.")
+        output.say("\n\n".join(blocks))
+    for error in errors:
+        output.say(f"tfthroughput: {error}", sys.stderr)
+    return output.BAD_INPUT if errors else output.OK
+
+
+def _one_run(path: Path) -> Report:
+    """The run at this path. Hosts keep in step, so the slowest stands for them all."""
+    reports, errors = _load(path)
+    if errors:
+        raise output.CommandError("\n".join(errors))
+    groups = list(runs.host_groups(reports).values())
+    if "." in reports:
+        return reports["."]
+    if len(reports) > 1 and [len(group) for group in groups] != [len(reports)]:
+        choices = "".join(f"\n  {path / name}" for name in reports)
+        raise output.CommandError(f"{path} holds several runs. Name one of them:{choices}")
+    return max(reports.values(), key=lambda one: one.step_ms or 0)
+
+
+def compare(first: Path, second: Path, fail_below: float | None, as_json: bool) -> int:
+    a, b = _one_run(first), _one_run(second)
+    gain = runs.speedup(a, b)
+    if gain is None:
+        short = first if runs.speedup(a, a) is None else second
+        raise output.CommandError(f"The run in {short} is too short to compare. Run more steps.")
+    passed = None if fail_below is None else gain.ratio >= fail_below
+    if as_json:
+        result = {"schema": 1, **asdict(gain), "fail_below": fail_below, "passed": passed}
+        output.say_json(result | {"a": a.to_dict(), "b": b.to_dict()})
+    else:
+        rows = [("", str(first), str(second))]
+        for key, (label, show) in _ROWS.items():
+            values = (getattr(one, key) for one in (a, b))
+            left, right = ("not available" if v is None else show(v) for v in values)
+            rows.append((label, left, right))
+        output.say(f"{gain.sentence(str(first), str(second))}\n\n{output.table(rows)}")
+        if a.mode != b.mode:
+            output.say(f"\nThese measure different things: {a.mode} and {b.mode}.")
+    if passed is False:
+        output.say(f"tfthroughput: {gain.ratio:.4g} is below {fail_below:g}.", sys.stderr)
+    return output.CHECK_FAILED if passed is False else output.OK
