@@ -13,11 +13,17 @@ class Advice:
     step_s: float | None = None
 
 
+def _source_cpu_s(run: Measurements) -> float:
+    """At least this much, even if other programs kept the source from a core."""
+    busy_s = min(run.source.busy_s or 0.0, run.times.per_step(run.times.total_s))
+    return busy_s * (run.source.cpu_fraction or 0.0)
+
+
 def _converted_step_s(run: Measurements, workers: int) -> float:
     """The step time with the source on `workers` processes: the tightest of three limits."""
     times, source = run.times, run.source
     model_s = times.per_step(times.total_s - times.wait_s)
-    cores_s = ((source.cpu_s or 0.0) + run.other_cpu_s) / run.cores
+    cores_s = max(run.cpu_s, _source_cpu_s(run)) / run.cores
     workers_s = (source.busy_s or 0.0) / workers
     return min(times.per_step(times.total_s), max(model_s, cores_s, workers_s))
 
@@ -43,10 +49,8 @@ def _convert(run: Measurements, limits: Thresholds, what: str) -> Advice:
             f"little. {_at_best(run)}",
             step_s,
         )
-    return Advice(
-        f"Wrap {what} in to_tf_dataset(). On {cores}, expect about {words.duration(step_s)} a step.",
-        step_s,
-    )
+    expect = f"On {cores}, expect about {words.duration(step_s)} a step."
+    return Advice(f"Wrap {what} in to_tf_dataset(). {expect}", step_s)
 
 
 def _at_best(run: Measurements) -> str:

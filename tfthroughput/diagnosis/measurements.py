@@ -85,7 +85,6 @@ class Source:
         kind: `arrays`, `generator`, `indexed` or `tf.data`.
         prefetches: Whether the next batch is made while the model works on this one.
         busy_s: Time that the user's code takes to make one batch.
-        cpu_s: Core time that it takes.
         cpu_fraction: The share of `busy_s` that wanted a core; the rest is I/O.
         memory_bytes: What making a batch takes at its peak.
     """
@@ -94,7 +93,6 @@ class Source:
     prefetches: bool | None = None
     hot_lines: tuple[HotLine, ...] = ()
     busy_s: float | None = None
-    cpu_s: float | None = None
     cpu_fraction: float | None = None
     memory_bytes: int | None = None
     batch_bytes: int | None = None
@@ -150,7 +148,7 @@ class Measurements:
         times: The measured steps, with what is spent between epochs.
         split: False if only the length of a step is known. It is then all in `times.compute_s`.
         callbacks_s: `times.callback_s` by the callback's name.
-        other_cpu_s: Core time of one step, the source's left out.
+        cpu_s: The core time that this process takes for one step.
         validation: The validation runs, measured like a run of their own.
         validation_s: All the time in them, their warm-up included.
         gpu_cause: Why the model is not on a GPU.
@@ -168,7 +166,7 @@ class Measurements:
     compiles: Compiles = Compiles()
     short_epoch: ShortEpoch | None = None
     source: Source = Source()
-    other_cpu_s: float = 0.0
+    cpu_s: float = 0.0
     validation: "Measurements | None" = None
     validation_s: float = 0.0
     setup: Setup = field(default_factory=Setup)

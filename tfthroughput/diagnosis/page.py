@@ -56,7 +56,8 @@ def _chart(report: Data) -> str:
     )
     return (
         f'<svg role="img" aria-label="Step time over the run" width="{_LEFT + _WIDTH}" '
-        f'viewBox="0 0 {_LEFT + _WIDTH} {bottom + 22}" style="max-width:100%">{"".join(marks)}</svg>'
+        f'viewBox="0 0 {_LEFT + _WIDTH} {bottom + 22}" style="max-width:100%">'
+        f"{''.join(marks)}</svg>"
         f'<div style="margin:0 0 .6em {_LEFT}px">{legend}</div>'
     )
 

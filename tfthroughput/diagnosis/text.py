@@ -67,9 +67,6 @@ def _source(report: Data) -> Iterator[str]:
 
 
 def _figures(report: Data) -> Iterator[str]:
-    names = ("data_wait", "compute", "callback", "overhead")
-    if None not in (shares := [report[f"{name}_fraction"] for name in names]):
-        yield "Data wait {:.0%}, compute {:.0%}, callbacks {:.0%}, overhead {:.0%}.".format(*shares)
     rate = report["samples_per_second"]
     steps = words.counted(report["steps"], "step")
     yield f"{rate:,.{0 if rate >= 10 else 2}f} samples/s over {steps}." if rate else f"{steps}."
@@ -83,11 +80,15 @@ def evidence(report: Data) -> Iterator[str]:
     """The sentences between the hot lines and the findings."""
     if source := " ".join(_source(report)):
         yield source
+    names = ("data_wait", "compute", "callback", "overhead")
+    if None not in (shares := [report[f"{name}_fraction"] for name in names]):
+        yield "Data wait {:.0%}, compute {:.0%}, callbacks {:.0%}, overhead {:.0%}.".format(*shares)
     yield " ".join(_figures(report))
     if converter := report["converter"]:
         busy = converter["busy_fraction"]
+        workers = words.counted(converter["workers"], "worker")
         yield (
-            f"to_tf_dataset: {converter['strategy']}, {words.counted(converter['workers'], 'worker')}"
+            f"to_tf_dataset: {converter['strategy']}, {workers}"
             f"{'' if busy is None else f', busy {busy:.0%} of the time'}."
         )
     cards = [card for card in report["gpus"] if card["in_use"] is not False] or report["gpus"]

@@ -1,0 +1,220 @@
+"""Times the fetches of a `tf.data` iterator, which Keras may make from inside a graph.
+
+Keras gets a stand-in for its iterator. Called from Python, that reads the loop's clock. Traced
+into a graph, it adds two timestamps and the batch's shapes, which it keeps in a variable of ours.
+Either way Keras runs its own step function, on the same batches.
+"""
+
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from tfthroughput.monitor.batches import Batch, is_per_replica
+from tfthroughput.monitor.loop import PASS_FLOOR_S, Loop
+
+EAGER_FLOOR_S = 0.001
+_GRAPH_FLOOR_S = 0.0004
+# A row: asked, arrived, samples (-1 for no batch), then item size, rank and sizes of each field.
+_ROW = 35
+
+
+@functools.cache
+def _log(rows: int, thread: int) -> Any:
+    """The latest fetches, oldest first. It lasts, so a second `fit` finds its graph traced."""
+    with tf.init_scope(), tf.device("CPU:0"):
+        # `tf.Variable` would be mirrored under a distribution strategy.
+        return ResourceVariable(np.zeros((rows, _ROW)), trainable=False, name="tfthroughput")
+
+
+def _sizes(batch: Any) -> Any:
+    """A row from `samples` on."""
+    samples, fields, room = None, [], _ROW - 3
+    for leaf in tf.nest.flatten(batch):
+        shares = leaf.values if is_per_replica(leaf) else [leaf]
+        first = shares[0]
+        if isinstance(first, tf.RaggedTensor) and samples is None:
+            samples = sum(tf.cast(share.nrows(), tf.int32) for share in shares)
+        elif isinstance(first, tf.Tensor | tf.SparseTensor) and (rank := first.shape.rank):
+            if samples is None:
+                samples = sum(tf.shape(share)[0] for share in shares)
+            if rank + 2 <= room:
+                fields += [[first.dtype.size or 0, rank], tf.shape(first)]
+                room -= rank + 2
+    return tf.concat([[0 if samples is None else samples], *fields, [0] * room or []], 0)
+
+
+def _after(operation: Any, value: Any) -> Any:
+    def delayed(tensor: Any) -> Any:
+        if not tf.is_tensor(tensor):
+            return tensor
+        with tf.device(tensor.device), tf.control_dependencies([operation]):
+            return tf.identity(tensor)
+
+    return tf.nest.map_structure(delayed, value, expand_composites=True)
+
+
+def _stamped(get: Callable[[], Any], log: Any, *, optional: bool) -> Any:
+    with tf.device("CPU:0"):
+        asked = tf.timestamp()
+    with tf.control_dependencies([asked]):
+        value = get()
+    tensors = [t for t in tf.nest.flatten(value, expand_composites=True) if tf.is_tensor(t)]
+    with tf.device("CPU:0"), tf.control_dependencies(tensors):
+        arrived = tf.timestamp()
+    if optional:
+        nothing = tf.fill([_ROW - 2], -1)
+        sizes = tf.cond(value.has_value(), lambda: _sizes(value.get_value()), lambda: nothing)
+    else:
+        sizes = _sizes(value)
+    with tf.device("CPU:0"):
+        row = tf.concat([[asked, arrived], tf.cast(sizes, tf.float64)], 0)
+        log.assign(tf.concat([log[1:], [row]], 0), read_value=False)
+    # Without this, the model's operations could be run before the timestamp.
+    return _after(arrived, value)
+
+
+@functools.lru_cache(maxsize=64)
+def _batch(row: bytes) -> Batch:
+    samples, *rest = (int(number) for number in np.frombuffer(row))
+    shapes, size = [], 0
+    while len(rest) > 2 and (rank := rest[1]):
+        shapes.append(tuple(rest[2 : 2 + rank]))
+        size += rest[0] * math.prod(shapes[-1])
+        rest = rest[2 + rank :]
+    if not shapes or not shapes[0][0]:
+        return Batch(samples, tuple(shapes), None)
+    return Batch(samples, tuple(shapes), size * samples // shapes[0][0])  # Over all replicas.
+
+
+class _Spec(tf.TypeSpec):
+    def __init__(self, inner: Any, log_key: tuple[int, int]) -> None:
+        self._inner, self._log_key = inner, log_key
+
+    @property
+    def value_type(self) -> type:
+        return _Iterator
+
+    @property
+    def _component_specs(self) -> Any:
+        return self._inner
+
+    def _serialize(self) -> tuple:
+        return self._inner, self._log_key
+
+    def _to_components(self, value: "_Iterator") -> Any:
+        return value.iterator
+
+    def _from_components(self, components: Any) -> "_Iterator":
+        return _Iterator(components, self, None)
+
+
+class _Fetched:
+    """An optional that has been opened already."""
+
+    def __init__(self, *value: Any) -> None:
+        self._value = value
+
+    def has_value(self) -> bool:
+        return bool(self._value)
+
+    def get_value(self) -> Any:
+        return self._value[0]
+
+
+class _Iterator(tf.data.Iterator, tf.__internal__.CompositeTensor):
+    def __init__(self, iterator: Any, spec: _Spec, probe: "TensorFlowProbe | None") -> None:
+        self.iterator, self._spec, self._probe = iterator, spec, probe
+
+    @property
+    def _type_spec(self) -> _Spec:
+        return self._spec
+
+    @property
+    def element_spec(self) -> Any:
+        return self.iterator.element_spec
+
+    def __iter__(self) -> "_Iterator":
+        return self
+
+    def _get(self, get: Callable[[], Any], *, optional: bool = False) -> Any:
+        if not tf.executing_eagerly():
+            return _stamped(get, _log(*self._spec._log_key), optional=optional)
+        return self._probe.fetch(get, optional=optional) if self._probe else get()
+
+    @tf.autograph.experimental.do_not_convert
+    def __next__(self) -> Any:
+        return self._get(self.iterator.__next__)
+
+    @tf.autograph.experimental.do_not_convert
+    def get_next(self, name: str | None = None) -> Any:
+        return self._get(self.iterator.get_next)
+
+    @tf.autograph.experimental.do_not_convert
+    def get_next_as_optional(self) -> Any:
+        return self._get(self.iterator.get_next_as_optional, optional=True)
+
+
+class TensorFlowProbe:
+    """Makes the stand-ins for one loop, and books what they see.
+
+    Args:
+        batches_per_call: The most that one call of the model fetches.
+        stock: Whether the step function is Keras's own, which only ever opens an optional.
+    """
+
+    def __init__(self, loop: Loop, batches_per_call: int, *, stock: bool) -> None:
+        self._loop = loop
+        loop.fetches_unseen = True
+        self._opens_optionals = stock and batches_per_call == 1
+        self._log_key = (batches_per_call + 3, threading.get_ident())
+        self._handle = _log(*self._log_key).handle
+        self._extra_s = 0.0
+
+    def wrap(self, iterator: Any) -> Any:
+        spec = getattr(iterator, "_type_spec", None)
+        if (
+            not isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator)
+            or not spec
+        ):
+            return iterator
+        self._extra_s = PASS_FLOOR_S
+        return _Iterator(iterator, _Spec(spec, self._log_key), self)
+
+    def fetch(self, get: Callable[[], Any], *, optional: bool) -> Any:
+        self._loop.fetches_unseen = False
+        floor_s, self._extra_s = EAGER_FLOOR_S + self._extra_s, 0.0
+        if not optional:
+            batch = self._loop.wait_for(get, floor_s)
+            self._loop.received(batch)
+            return batch
+
+        def opened() -> tuple[Any, _Fetched]:
+            maybe = get()
+            return maybe, _Fetched(maybe.get_value()) if maybe.has_value() else _Fetched()
+
+        maybe, fetched = self._loop.wait_for(opened, floor_s)
+        if fetched.has_value():
+            self._loop.received(fetched.get_value())
+        return fetched if self._opens_optionals else maybe
+
+    def collect(self) -> None:
+        """Books the fetches that the graph made in the call that has just ended."""
+        if not self._loop.fetches_unseen:
+            return
+        clock = self._loop.clock
+        shift = clock.now() - time.time()
+        log = np.asarray(tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=tf.float64))
+        began = clock.since - shift - 1e-5
+        rows = [row for row in log if row[1] >= began and row[2] >= 0]
+        if rows:
+            floor_s, self._extra_s = _GRAPH_FLOOR_S + self._extra_s, 0.0
+            fetches = [(float(row[0]) + shift, float(row[1]) + shift) for row in rows]
+            got = [_batch(row[2:].tobytes()) for row in rows]
+            self._loop.received_in_graph(fetches, got, floor_s)
