@@ -70,9 +70,11 @@ def _one_run(path: Path) -> Report:
     reports, errors = _load(path)
     if errors:
         raise output.CommandError("\n".join(errors))
-    groups = list(runs.host_groups(reports).values())
     if "." in reports:
         return reports["."]
+    # Beside a fit's hosts there may be those of its `evaluate` and `predict`.
+    reports = {name: one for name, one in reports.items() if one.mode == "fit"} or reports
+    groups = runs.host_groups(reports).values()
     if len(reports) > 1 and [len(group) for group in groups] != [len(reports)]:
         choices = "".join(f"\n  {path / name}" for name in reports)
         raise output.CommandError(f"{path} holds several runs. Name one of them:{choices}")

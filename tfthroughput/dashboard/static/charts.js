@@ -161,7 +161,16 @@ function layout(range, top, plot) {
     showlegend: false,
     hovermode: "x unified",
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("rule"), font: { color: colour("text") } },
-    xaxis: { ...axis, range, showgrid: false, showticksuffix: "none", hoverformat: ",d", tickprefix: "step ", showtickprefix: "first" },
+    xaxis: {
+      ...axis,
+      range,
+      showgrid: false,
+      tickprefix: "step ",
+      showtickprefix: "first",
+      hoverformat: ",d",
+      spikethickness: -1,
+      spikecolor: colour("muted"),
+    },
     yaxis: { ...axis, range: [0, 1.06 * top || 1], fixedrange: true, nticks: 4, hoverformat: ",.1f" },
   };
 }

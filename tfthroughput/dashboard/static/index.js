@@ -45,9 +45,9 @@ class Page {
   #text = null;
   #options = null;
   #requests = 0;
+  #plotly = null;
 
-  constructor(plotly) {
-    this.plotly = plotly;
+  constructor() {
     this.#controls.hidden = true;
     this.#error.setAttribute("role", "alert");
     this.#controls.append(this.#notices);
@@ -66,8 +66,8 @@ class Page {
       const text = await response.text();
       if (request !== this.#requests) return;
       if (!response.ok) throw new Error(JSON.parse(text).error);
-      fill(this.#error);
       if (text !== this.#text) {
+        fill(this.#error);
         this.#text = text;
         this.#show(JSON.parse(text));
         await this.draw();
@@ -103,9 +103,12 @@ class Page {
   }
 
   async draw() {
-    if (!(await this.plotly)) {
+    if (!this.#data?.runs.length) return;
+    // The library takes a second to start, so the verdict is on the page before it is asked for.
+    this.#plotly ??= load("script", { src: "./plotly.js" });
+    if (!(await this.#plotly)) {
       fill(this.#error, "The charts need the plotly package: pip install plotly");
-    } else if (this.#data && innerWidth) {
+    } else if (innerWidth) {
       const { runs } = this.#data;
       const tops = ceilings(runs);
       for (const run of runs) await this.#views.get(run.name)?.charts.draw(run.series, tops);
@@ -126,7 +129,7 @@ function followTheme(onChange) {
 
 export async function render() {
   await load("link", { rel: "stylesheet", href: "./style.css" });
-  const page = new Page(load("script", { src: "./plotly.js" }));
+  const page = new Page();
   followTheme(() => page.draw());
   let resizing;
   addEventListener("resize", () => {

@@ -35,6 +35,8 @@ function summary({ name, report, headline, problem }) {
   return [
     element("header", title, element("span.verdict", report.verdict)),
     headline.map((sentence) => element("p.headline", prose(sentence))),
+    hotLines(report),
+    report.converter && workers(report.converter),
     report.next_step && element("p.next", element("b", "Next "), prose(report.next_step)),
     element("div.spacer"),
     figures(report),
@@ -73,22 +75,26 @@ function split(report) {
 }
 
 function evidence({ report, findings, cards }) {
-  const cpu = report.source_cpu_fraction;
   const said = findings.some(([code]) => code === "no-gpu");
   const notes = [
     ...cards,
     report.gpus_unavailable && !said && `GPU figures are not available: ${report.gpus_unavailable}.`,
   ].filter(Boolean);
   return [
-    report.hot_lines.length > 0 && [
-      element("h3", "Where the loader spends its time"),
-      element("table.hot-lines", element("tbody", report.hot_lines.map(hotLine))),
-      cpu != null && element("p.note", `${percent(cpu)} CPU, ${percent(1 - cpu)} I/O or other waiting.`),
-    ],
     findings.length + notes.length > 0 && element("h3", "Findings"),
     findings.map(([code, text]) => element("p.finding", element("span.code", code), prose(text))),
     notes.map((note) => element("p.note", note)),
   ];
+}
+
+function hotLines({ hot_lines: lines, source_cpu_fraction: cpu }) {
+  if (!lines.length) return [];
+  const kind = cpu != null && `${percent(cpu)} CPU, ${percent(1 - cpu)} I/O or other waiting`;
+  return element(
+    "div",
+    element("div.caption", element("h3", "The loader’s slowest lines"), element("span.legend", kind)),
+    element("table.hot-lines", element("tbody", lines.map(hotLine))),
+  );
 }
 
 function hotLine({ share, place, file, source }) {
@@ -103,11 +109,15 @@ function hotLine({ share, place, file, source }) {
   );
 }
 
-function plan({ strategy, workers, busy_fraction: busy, reason, plan_text: text }) {
+function workers({ strategy, workers: count, busy_fraction: busy }) {
   const load = busy == null ? "" : `, busy ${percent(busy)} of the time`;
-  return [
-    element("h3", "The converter’s plan"),
-    element("p.workers", element("span.code", strategy), `${workers} worker${workers === 1 ? "" : "s"}${load}.`),
-    text ? element("pre", String(text)) : reason && element("p.note", String(reason)),
-  ];
+  return element(
+    "p.workers",
+    element("span.code", `to_tf_dataset: ${strategy}`),
+    `${count} worker${count === 1 ? "" : "s"}${load}.`,
+  );
+}
+
+function plan({ reason, plan_text: text }) {
+  return [element("h3", "The converter’s plan"), element("pre", String(text || reason || ""))];
 }
