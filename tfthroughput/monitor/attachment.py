@@ -134,7 +134,6 @@ class Attachment:
         self._session, self._callbacks, self._model = session, call.callbacks, model
         self._backend = frameworks.backend_of(model)
         self._per_call = steps_per_call(model)
-        self._collectors: dict[Loop, Callable[[], None]] = {}
         self._overlapped = False
         hook = HOOKS[session.mode]
         self._replace(
@@ -176,7 +175,7 @@ class Attachment:
         loop.compiles_shapes = frameworks.compiles_each_shape(self._model)
         if self._backend == "jax" and self._per_call > 1:
             if "super_batch" in inspect.signature(adapter.get_jax_iterator).parameters:
-                loop.describe = batches.describe_stack
+                loop.describe = batches.Describer().stack
             else:
                 self._overlapped = True
         wrap = self._probe(loop, hook)
@@ -185,8 +184,9 @@ class Attachment:
 
         def timed() -> Iterator[tuple]:
             turns, plain, wrapped = enumerate_(), None, None
+            advance = functools.partial(next, turns, None)
             # Each epoch's start and end run the source's own code, such as `on_epoch_end`.
-            while turn := loop.wait_for(lambda: next(turns, None), _EPOCH_FLOOR_S):
+            while turn := loop.wait_for(advance, _EPOCH_FLOOR_S):
                 *numbers, iterator = turn
                 if iterator is not plain:
                     plain, wrapped = iterator, session.guard(wrap, iterator)
@@ -197,17 +197,17 @@ class Attachment:
 
     def _probe(self, loop: Loop, hook: str) -> Callable[[Any], Any]:
         if self._backend != "tensorflow":
-            return lambda iterator: TimedIterator(iterator, loop, _FETCH_FLOOR_S * self._per_call)
+            return lambda iterator: TimedIterator(iterator.__next__, loop, _FETCH_FLOOR_S)
         model = self._model
         if not type(model.distribute_strategy).__name__.startswith(_STRATEGIES):
             return lambda iterator: iterator
         from tfthroughput.monitor.tensorflow_probe import TensorFlowProbe
 
         function = getattr(model, f"{hook}_function", None)
-        stock = getattr(function, "__module__", "").startswith("keras.")
+        stock = str(getattr(function, "__module__", "")).startswith("keras.")
+        stock = stock and not frameworks.is_legacy(model)
         tuned = getattr(model, "autotune_steps_per_execution", False)
         probe = TensorFlowProbe(loop, 1024 if tuned else self._per_call, stock=stock)
-        self._collectors[loop] = probe.collect
         return probe.wrap
 
     def _before_call(self, dispatch: Callable[..., None], batch: int, logs: Any = None) -> None:
@@ -216,21 +216,16 @@ class Attachment:
         if loop is session.loop:
             if self.first_batch is None:
                 self.first_batch = batch
-            session.guard(session.step_begins, self._per_call)
+            if session.profiler:
+                session.guard(session.step_begins, self._per_call)
         dispatch(batch, logs)
         loop.call_begins()
 
     def _after_call(self, dispatch: Callable[..., None], batch: int, logs: Any = None) -> None:
         session = self._session
-        session.guard(self._call_returned, session.active, logs)
+        session.guard(session.active.call_returned, logs, self._overlapped)
         dispatch(batch, logs)
         session.guard(self._step_ends, session.active)
-
-    def _call_returned(self, loop: Loop, logs: Any) -> None:
-        loop.call_returned(logs, overlapped=self._overlapped)
-        if collect := self._collectors.get(loop):
-            collect()
-        loop.clock.switch(OVERHEAD)
 
     def _step_ends(self, loop: Loop) -> None:
         loop.step_ends(self._per_call)

@@ -2,13 +2,15 @@
 
 import functools
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
 from tfthroughput.diagnosis.measurements import Shapes
 
 _MOST_FIELDS = 32
+_DEPTH = 4
 
 
 class Batch(NamedTuple):
@@ -21,46 +23,62 @@ def is_per_replica(value: Any) -> bool:
     return type(value).__name__ == "PerReplica"
 
 
-def _collect(value: Any, arrays: list[tuple[tuple[int, ...], Any]], depth: int) -> None:
-    if isinstance(value, tuple | list | Mapping):
-        for part in islice(value.values() if isinstance(value, Mapping) else value, _MOST_FIELDS):
-            if depth and len(arrays) < _MOST_FIELDS:
-                _collect(part, arrays, depth - 1)
-    elif is_per_replica(value):
-        shares: list[tuple[tuple[int, ...], Any]] = []
-        _collect(value.values, shares, 1)
-        if shares:
-            shape, dtype = shares[0]
-            arrays.append(((sum(share[0] for share, _ in shares), *shape[1:]), dtype))
-    elif hasattr(value, "dtype") and (shape := tuple(getattr(value, "shape", ()))):
-        arrays.append((shape, value.dtype))
+def _replicas_shape(value: Any) -> tuple:
+    shapes = [tuple(share.shape) for share in value.values]
+    return (sum(shape[0] for shape in shapes), *shapes[0][1:]) if shapes[0] else ()
 
 
-@functools.lru_cache(maxsize=64)
-def _measure(arrays: tuple[tuple[tuple[int, ...], Any], ...]) -> Batch:
-    shapes = tuple(shape for shape, _ in arrays)
-    try:
-        size = sum(math.prod(shape) * _item_bytes(dtype) for shape, dtype in arrays)
-    except (TypeError, AttributeError):  # Ragged, or not numbers.
-        size = 0
-    return Batch((shapes[0][0] or 0) if shapes else 0, shapes, size or None)
+@functools.lru_cache(maxsize=256)
+def _readers(kind: type) -> tuple[Callable[[Any], Iterable] | None, Callable[[Any], tuple] | None]:
+    """For a container, how to list its parts; for an array, how to get its shape."""
+    if issubclass(kind, tuple | list):
+        return iter, None
+    if issubclass(kind, Mapping):
+        return operator.methodcaller("values"), None
+    if kind.__name__ == "PerReplica":
+        return None, _replicas_shape
+    if kind.__name__ == "EagerTensor" and hasattr(kind, "_shape_tuple"):
+        return None, kind._shape_tuple  # Far cheaper than a `TensorShape`.
+    return None, (lambda array: tuple(array.shape)) if hasattr(kind, "shape") else None
 
 
-def _item_bytes(dtype: Any) -> int:
+def _collect(value: Any, shapes: list[tuple], arrays: list[Any], depth: int) -> None:
+    parts, shape_of = _readers(type(value))  # type: ignore[arg-type]
+    if shape_of and len(shapes) < _MOST_FIELDS and (shape := shape_of(value)):
+        shapes.append(shape)
+        arrays.append(value)
+    elif parts and depth:
+        for part in islice(parts(value), _MOST_FIELDS):
+            _collect(part, shapes, arrays, depth - 1)
+
+
+def _item_bytes(array: Any) -> int:
+    dtype = (array.values[0] if is_per_replica(array) else array).dtype
     return getattr(dtype, "itemsize", None) or dtype.size
 
 
-def describe(batch: Any) -> Batch:
-    """The first axis of the first array is taken for the number of samples."""
-    arrays: list[tuple[tuple[int, ...], Any]] = []
-    _collect(batch, arrays, 4)
-    return _measure(tuple(arrays))
+class Describer:
+    """Describes the batches of one loop. The first axis of the first array counts the samples."""
 
+    def __init__(self) -> None:
+        self._last = Batch(0, (), None)
 
-def describe_stack(stack: Any) -> list[Batch]:
-    """The batches that Keras on JAX stacks for `steps_per_execution`, or lists if too few."""
-    if type(stack).__name__ == "PartialBatchList":
-        return [describe(batch) for batch in stack]
-    count, shapes, size = describe(stack)
-    shapes = tuple(shape[1:] for shape in shapes)
-    return [Batch(shapes[0][0] if shapes[0] else 0, shapes, size and size // count)] * count
+    def one(self, batch: Any) -> list[Batch]:
+        found: list[tuple] = []
+        arrays: list[Any] = []
+        _collect(batch, found, arrays, _DEPTH)
+        if (shapes := tuple(found)) != self._last.shapes:
+            try:
+                size = sum(map(operator.mul, map(math.prod, shapes), map(_item_bytes, arrays)))
+            except (TypeError, AttributeError):  # Ragged, or not numbers.
+                size = 0
+            self._last = Batch((shapes[0][0] or 0) if shapes else 0, shapes, size or None)
+        return [self._last]
+
+    def stack(self, stack: Any) -> list[Batch]:
+        """The batches that Keras on JAX stacks for `steps_per_execution`, or lists if too few."""
+        if type(stack).__name__ == "PartialBatchList":
+            return [described for batch in stack for described in self.one(batch)]
+        [(count, shapes, size)] = self.one(stack)
+        shapes = tuple(shape[1:] for shape in shapes)
+        return [Batch(shapes[0][0] if shapes[0] else 0, shapes, size and size // count)] * count

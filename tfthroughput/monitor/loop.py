@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import itertools
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tfthroughput.diagnosis.measurements import Measurements, ShortEpoch, Source, Times
 from tfthroughput.monitor import batches, gil
@@ -18,6 +20,45 @@ T = TypeVar("T")
 
 # What starting or ending a pass costs, over the cost of a fetch, with data that is all in memory.
 PASS_FLOOR_S = 0.01
+_GRAPH_FLOOR_S = 0.0005
+
+
+class GraphFetch(NamedTuple):
+    """A fetch from inside a graph, on the loop's clock."""
+
+    asked: float
+    arrived: float
+    batch: Batch
+
+
+class _Record(NamedTuple):
+    spent: dict[str, float]
+    batches: Sequence[Batch]
+    steps: int
+    call: tuple[float, float]
+    left_out: bool
+    hurried: bool
+    compiles: bool
+    memory_bytes: int | None
+
+
+def _with_graph_fetches(record: _Record, fetches: Sequence[GraphFetch]) -> _Record:
+    """Takes the time lost to the call's own fetches out of its compute."""
+    began, ended = record.call
+    own = [fetch for fetch in fetches if began <= fetch.arrived <= ended]
+    if not own:
+        return record
+    lost_s = own[0].arrived - own[0].asked
+    if len(own) > 1:
+        # Leaving a graph takes about as long as entering it.
+        ended -= min(own[0].asked - began, 2 * _GRAPH_FLOOR_S)
+        lost_s = time_lost(own[0].asked, ended, [fetch[:2] for fetch in own])
+    spent = record.spent
+    lost_s = min(lost_s, spent[COMPUTE])
+    spent[COMPUTE] -= lost_s
+    spent[OVERHEAD] += min(lost_s, _GRAPH_FLOOR_S)
+    spent[WAIT] += max(0.0, lost_s - _GRAPH_FLOOR_S)
+    return record._replace(batches=[fetch.batch for fetch in own])
 
 
 def _gaps() -> Iterator[int]:
@@ -34,7 +75,8 @@ class Loop:
     Attributes:
         source: What is known of the source before it has been watched.
         split: Whether the fetches can be seen. If not, only the length of a step is known.
-        fetches_unseen: Whether a fetch may be under way although the phase is compute.
+        graph_fetches: If the model's call fetches from inside a graph, gives its latest fetches.
+        most_backlog: How many calls may wait for `catch_up`.
         blocking: Whether each step waits for its result anyway.
         compiles_shapes: Whether each new shape compiles the model again.
         wait_for_device: Given a step's result, returns when the device has finished it.
@@ -48,10 +90,11 @@ class Loop:
         self.profile = SourceProfile()
         self.source = Source()
         self.split = True
-        self.fetches_unseen = False
+        self.graph_fetches: Callable[[], Sequence[GraphFetch]] | None = None
+        self.most_backlog = 256
         self.blocking = True
         self.compiles_shapes = False
-        self.describe: Callable[[Any], Sequence[Batch]] = lambda batch: (batches.describe(batch),)
+        self.describe: Callable[[Any], Sequence[Batch]] = batches.Describer().one
         self.wait_for_device: Callable[[Any], None] = lambda result: None
         self.seen_compiling = False
         self.memory_bytes: int | None = None
@@ -66,7 +109,9 @@ class Loop:
         self._to_calibration = 0
         self._hurry = gil.Hurry()
         self._unread: list[Any] = []
-        self._idle_compute_s = 0.0
+        self._backlog: deque[_Record] = deque()
+        self._entering = threading.Lock()
+        self._call_began = self._call_ended = self._idle_compute_s = 0.0
         self._recent_wait_s = self._recent_s = 0.0
         self._epoch_began = self._first_epoch = 0
         self._short_epoch: ShortEpoch | None = None
@@ -92,20 +137,6 @@ class Loop:
         if not self._to_calibration:
             self.drain()
 
-    def received_in_graph(
-        self, fetches: Sequence[tuple[float, float]], got: Sequence[Batch], floor_s: float
-    ) -> None:
-        """The fetches of a call that has just ended, on this loop's clock."""
-        clock, now = self.clock, self.clock.now()
-        began = min(now, max(clock.since, fetches[0][0]))
-        lost_s = fetches[0][1] - fetches[0][0]
-        if len(fetches) > 1:
-            # Leaving a graph takes about as long as entering it.
-            lost_s = time_lost(began, now - min(began - clock.since, floor_s), fetches)
-        self._batches += got
-        clock.switch(WAIT, began)
-        clock.fetched(COMPUTE, floor_s, min(now, began + max(0.0, lost_s)))
-
     def drain(self) -> None:
         """Waits for the device to finish the last step, if nothing has yet."""
         if self._unread:
@@ -124,8 +155,9 @@ class Loop:
         self._fetches.clear()
         self._hurry.hold(not self._to_calibration and self.profile.in_background)
         self.clock.switch(COMPUTE)
+        self._call_began = self.clock.since
 
-    def call_returned(self, result: Any, *, overlapped: bool = False) -> None:
+    def call_returned(self, result: Any, overlapped: bool = False) -> None:
         """`overlapped` means that the call fetched batches while the device computed others."""
         clock = self.clock
         if self.blocking or overlapped:
@@ -140,44 +172,79 @@ class Loop:
             call_s = clock.spent(COMPUTE) - self._idle_compute_s
             self._read(result)
             clock.device_timed(call_s if self.calls else 0.0, clock.switch(COMPUTE))
+        clock.switch(OVERHEAD)
+        self._call_ended = clock.since
 
     def step_ends(self, steps: int = 1) -> None:
         """`steps` is how many batches the call took, for when they cannot be counted."""
-        got, self._batches = self._batches, []
-        if not got and not self.calls:
-            self.split = False
-        self.clock.switch(OVERHEAD)
-        step = self._take(len(got) or steps, 1, sum(batch.samples for batch in got))
-        times, profile = step.times, self.profile
-        if self.left_out:
-            self.ledger.leave_out(times.steps)
-        else:
-            if self.calls and profile.in_background and not self.clock.runs_ahead:
-                held = profile.gil_pressure > 0.15
-                self.ledger.contention.add(times, hurried=self._hurry.held, gil_is_held=held)
-            compiles = self.compiles_shapes or self.seen_compiling
-            self.ledger.add(step, got[-1].shapes if got else (), compiles=compiles)
-        if got:
-            self._batch_bytes = max(self._batch_bytes or 0, got[0].bytes or 0) or None
-        if self.calls:
-            self._recent_wait_s = 0.95 * self._recent_wait_s + times.wait_s
-            self._recent_s = 0.95 * self._recent_s + times.total_s
-        else:
-            profile.end_warmup()
+        self._backlog.append(
+            _Record(
+                self.clock.take(),
+                self._batches,
+                steps,
+                (self._call_began, self._call_ended),
+                self.left_out,
+                self._hurry.held,
+                self.compiles_shapes or self.seen_compiling,
+                self.memory_bytes,
+            )
+        )
+        self._batches, self.seen_compiling = [], False
+        if not self.calls:
+            self.catch_up()
+            self.profile.end_warmup()
+        elif len(self._backlog) >= self.most_backlog:
+            self.catch_up()
         self.calls += 1
-        self.seen_compiling = False
         self.step_began, self._idle_compute_s = self.clock.since, 0.0
         self._to_calibration = (self._to_calibration or next(self._gaps) + 1) - 1
-        self._hurry.hold(not self._to_calibration and profile.in_background)
+        self._hurry.hold(not self._to_calibration and self.profile.in_background)
 
-    def _take(self, steps: int, calls: int, samples: int) -> Step:
-        spent = self.clock.take()
+    def catch_up(self) -> None:
+        """Enters the steps in the ledger. Any thread may call it.
+
+        Code that runs once between two steps runs on cold caches, at a tenth of its speed. So the
+        training thread only notes each step down, and this is done for many at a time.
+        """
+        with self._entering:
+            records = [self._backlog.popleft() for _ in range(len(self._backlog))]
+            fetches = self.graph_fetches() if records and self.graph_fetches else ()
+            for record in records:
+                self._enter(_with_graph_fetches(record, fetches) if fetches else record)
+
+    def _enter(self, record: _Record) -> None:
+        got, first = record.batches, not self.ledger.steps
+        if first and not got:
+            self.split = False
+        step = self._step(record.spent, len(got) or record.steps, got, record.memory_bytes)
+        times = step.times
+        if record.left_out:
+            self.ledger.leave_out(times.steps)
+            return
+        if not first and self.profile.in_background and not self.clock.runs_ahead:
+            held = self.profile.gil_pressure > 0.15
+            self.ledger.contention.add(times, hurried=record.hurried, gil_is_held=held)
+        self.ledger.add(step, got[-1].shapes if got else (), compiles=record.compiles)
+        if got:
+            self._batch_bytes = max(self._batch_bytes or 0, got[0].bytes or 0) or None
+        if not first:
+            self._recent_wait_s = 0.95 * self._recent_wait_s + times.wait_s
+            self._recent_s = 0.95 * self._recent_s + times.total_s
+
+    def _step(
+        self, spent: dict[str, float], steps: int, got: Sequence[Batch], memory_bytes: int | None
+    ) -> Step:
         wait_s, compute_s, overhead_s = (spent.pop(p, 0.0) for p in (WAIT, COMPUTE, OVERHEAD))
         parts = (max(0.0, wait_s), compute_s, sum(spent.values()), overhead_s)
         if not self.split:
             parts, spent = (0.0, sum(parts), 0.0, 0.0), {}
-        times = Times(steps, calls, samples, *parts)
-        return Step(times, spent, self.ledger.steps + steps, self.memory_bytes)
+        times = Times(steps, min(1, steps), sum(batch.samples for batch in got), *parts)
+        return Step(times, spent, self.ledger.steps + steps, memory_bytes)
+
+    @property
+    def steps(self) -> int:
+        self.catch_up()
+        return self.ledger.steps
 
     def starved(self) -> bool:
         """Whether it is worth finding out, just now, what the source is doing."""
@@ -194,11 +261,11 @@ class Loop:
 
     def epoch_begins(self) -> None:
         self.epochs += 1
-        self._epoch_began = self.ledger.steps
+        self._epoch_began = self.steps
 
     def epoch_ends(self, epoch: int, asked: int | None, skipped: int) -> None:
         """Checks the length of an epoch, which began at step `skipped`, against what was asked."""
-        steps = self.ledger.steps - self._epoch_began + skipped
+        steps = self.steps - self._epoch_began + skipped
         self._first_epoch = self._first_epoch or steps
         # All that a spent generator still gives is the two batches that Keras has kept.
         spent = steps <= 2 and self._first_epoch > steps
@@ -214,8 +281,8 @@ class Loop:
     def pause(self) -> None:
         """Books what has been spent since the last step. Time stops until `resume`."""
         self.drain()
-        if self.split:
-            self.ledger.add(self._take(0, 0, 0))
+        if self.steps and self.split:
+            self.ledger.add(self._step(self.clock.take(), 0, (), self.memory_bytes))
         self.abandon()
 
     def relax(self) -> None:
@@ -225,12 +292,14 @@ class Loop:
     def abandon(self) -> None:
         """Drops the step in progress. Safe from any thread once the loop has been left."""
         self.relax()
+        self.catch_up()
         self.ledger.leave_out(len(self._batches))
         self._batches = []
         self.clock.take()
         self.profile.poll_feeds()
 
     def measurements(self) -> Measurements:
+        self.catch_up()
         account = self.ledger.read()
         times = account["times"]
         step_s = times.per_step(times.total_s)
@@ -253,9 +322,8 @@ class Loop:
 class TimedIterator(Iterator[T]):
     """A Python iterator whose fetches are booked to a loop."""
 
-    def __init__(self, iterator: Iterator[T], loop: Loop, floor_s: float) -> None:
-        self.iterator = iterator
-        self._next = iterator.__next__
+    def __init__(self, get_next: Callable[[], T], loop: Loop, floor_s: float) -> None:
+        self._next = get_next
         self._loop = loop
         self._floor_s = floor_s
         self._extra_s = PASS_FLOOR_S

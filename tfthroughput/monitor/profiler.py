@@ -35,7 +35,7 @@ class Profiler:
     def __init__(self, steps: tuple[int, int], folder: Path, backend: str, *, marked: bool) -> None:
         self._first, self._last = steps
         self._folder, self._backend, self._marked = folder, backend, marked
-        self._tried = self._started = False
+        self.done = self._tried = self._started = False
         self._marker: Any = None
 
     def _start(self) -> None:
@@ -78,6 +78,7 @@ class Profiler:
     def step_ends(self, last: int) -> None:
         self._unmark()
         if last >= self._last:
+            self.done = True
             self.stop()
 
     def stop(self) -> None:

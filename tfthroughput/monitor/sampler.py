@@ -16,9 +16,8 @@ from tfthroughput.monitor.source_profile import source_text
 from tfthroughput.monitor.stacks import Line, Stacks
 
 STALL_S = 10.0
-_STARVED_INTERVAL_S = 0.02
-_IDLE_INTERVAL_S = 0.1
-_ENOUGH_SAMPLES = 500
+_SHORTEST_INTERVAL_S = 0.016
+_LONGEST_INTERVAL_S = 0.1
 _LEAD_S = 0.006  # A little over the usual switch interval.
 _LATE_S = 0.0015
 
@@ -73,9 +72,11 @@ class Sampler:
     def sample(self, loop: Loop) -> None:
         """Sleeps until the next sample is due, and takes it."""
         profile = loop.profile
+        loop.catch_up()
         exact = loop.calls > 0 and loop.starved()
-        often = (exact or not loop.calls) and profile.samples < _ENOUGH_SAMPLES
-        interval_s = _STARVED_INTERVAL_S if often else _IDLE_INTERVAL_S
+        interval_s = _LONGEST_INTERVAL_S
+        if exact or not loop.calls:  # Each sample tells less than the one before.
+            interval_s = min(interval_s, _SHORTEST_INTERVAL_S * (1 + profile.samples / 30))
         due = time.perf_counter() + interval_s * self._random.uniform(0.5, 1.5)
         wake = due - _LEAD_S if exact else due
         if self._stop.wait(wake - time.perf_counter()):
@@ -115,7 +116,7 @@ class Sampler:
     def stall(self, loop: Loop) -> str | None:
         """A message, each time that a wait for one batch has doubled in length."""
         phase, since = loop.clock.phase, loop.clock.since
-        if phase == COMPUTE and loop.fetches_unseen:
+        if phase == COMPUTE and loop.graph_fetches:
             since = max(since, self._busy_since)
         elif phase != WAIT:
             return None

@@ -93,7 +93,7 @@ class Session:
 
     def open(self, anchor: FrameType | None = None) -> None:
         self.trainer, self._anchor, self._final = threading.get_ident(), anchor, None
-        self._logged_steps = self.loop.ledger.steps
+        self._logged_steps = self.loop.steps
         self._warmup_cards = self._gpu.summary()
         self._gpu.start()
         self._stop = threading.Event()
@@ -133,7 +133,7 @@ class Session:
         if self.active is self.loop or length_s < sampler.STALL_S or "validating" in self._said:
             return None
         self._said.add("validating")
-        steps = words.counted(self.active.ledger.steps - self._validation_step, "step")
+        steps = words.counted(self.active.steps - self._validation_step, "step")
         return f"Validating, which the progress bar does not show: {steps} in {length_s:.0f} s."
 
     def _plot(self) -> None:
@@ -167,15 +167,15 @@ class Session:
             self._cause_finder.start()
 
     def step_begins(self, steps: int) -> None:
-        if self.profiler:
-            done = self.loop.ledger.steps
+        if self.profiler and not self.profiler.done:
+            done = self.loop.steps
             self.loop.left_out = self.profiler.step_begins(done + 1, done + steps)
 
     def step_ended(self) -> None:
         """Prints the report as soon as there is something new to say."""
         if self.loop.left_out and self.profiler:
             self.loop.drain()
-            self.profiler.step_ends(self.loop.ledger.steps)
+            self.profiler.step_ends(self.loop.steps)
             self.loop.left_out = False
             self.loop.clock.take()
         now = self.loop.step_began
@@ -201,7 +201,7 @@ class Session:
         if self._final:
             self.guard(self._announce, self._final, mid_line, again)
         if self.profiler:
-            self.profiler.explain_absence(self.loop.ledger.steps)
+            self.profiler.explain_absence(self.loop.steps)
 
     def _announce(self, report: Report, mid_line: bool, again: bool) -> None:
         news = _news(report)
@@ -218,7 +218,7 @@ class Session:
         self.validation = self.validation or Loop()
         self.validation.resume()
         self._validation_began = time.perf_counter() - ready_s
-        self._validation_step = self.validation.ledger.steps
+        self._validation_step = self.validation.steps
         self.active, self._gpu.paused = self.validation, True
         return self.validation
 

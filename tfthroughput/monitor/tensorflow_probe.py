@@ -17,10 +17,10 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from tfthroughput.monitor.batches import Batch, is_per_replica
-from tfthroughput.monitor.loop import PASS_FLOOR_S, Loop
+from tfthroughput.monitor.loop import PASS_FLOOR_S, GraphFetch, Loop, TimedIterator
 
 EAGER_FLOOR_S = 0.001
-_GRAPH_FLOOR_S = 0.0004
+_FETCHES_KEPT = 24
 # A row: asked, arrived, samples (-1 for no batch), then item size, rank and sizes of each field.
 _ROW = 35
 
@@ -115,19 +115,6 @@ class _Spec(tf.TypeSpec):
         return _Iterator(components, self, None)
 
 
-class _Fetched:
-    """An optional that has been opened already."""
-
-    def __init__(self, *value: Any) -> None:
-        self._value = value
-
-    def has_value(self) -> bool:
-        return bool(self._value)
-
-    def get_value(self) -> Any:
-        return self._value[0]
-
-
 class _Iterator(tf.data.Iterator, tf.__internal__.CompositeTensor):
     def __init__(self, iterator: Any, spec: _Spec, probe: "TensorFlowProbe | None") -> None:
         self.iterator, self._spec, self._probe = iterator, spec, probe
@@ -162,59 +149,47 @@ class _Iterator(tf.data.Iterator, tf.__internal__.CompositeTensor):
 
 
 class TensorFlowProbe:
-    """Makes the stand-ins for one loop, and books what they see.
+    """Makes the stand-ins for one loop.
 
     Args:
         batches_per_call: The most that one call of the model fetches.
-        stock: Whether the step function is Keras's own, which only ever opens an optional.
+        stock: Whether the step function is Keras 3's own, which takes any Python iterator.
     """
 
     def __init__(self, loop: Loop, batches_per_call: int, *, stock: bool) -> None:
         self._loop = loop
-        loop.fetches_unseen = True
-        self._opens_optionals = stock and batches_per_call == 1
-        self._log_key = (batches_per_call + 3, threading.get_ident())
-        self._handle = _log(*self._log_key).handle
+        self._in_python = stock and batches_per_call == 1
+        self._calls_kept = max(1, _FETCHES_KEPT // batches_per_call)
+        # The log also holds the call that is under way, and a fetch that found no batch.
+        self._log_key = ((self._calls_kept + 1) * batches_per_call + 3, threading.get_ident())
         self._extra_s = 0.0
 
     def wrap(self, iterator: Any) -> Any:
-        spec = getattr(iterator, "_type_spec", None)
-        if (
-            not isinstance(iterator, tf.data.Iterator | tf.distribute.DistributedIterator)
-            or not spec
-        ):
+        loop = self._loop
+        distributed = isinstance(iterator, tf.distribute.DistributedIterator)
+        if not distributed and not isinstance(iterator, tf.data.Iterator):
             return iterator
+        if self._in_python and not distributed:
+            # Unlike `next`, `get_next` ends with the error that Keras expects of its graph.
+            return TimedIterator(iterator.get_next, loop, EAGER_FLOOR_S)
         self._extra_s = PASS_FLOOR_S
-        return _Iterator(iterator, _Spec(spec, self._log_key), self)
+        loop.graph_fetches = functools.partial(self._read, _log(*self._log_key).handle)
+        loop.most_backlog = self._calls_kept
+        return _Iterator(iterator, _Spec(iterator._type_spec, self._log_key), self)
 
     def fetch(self, get: Callable[[], Any], *, optional: bool) -> Any:
-        self._loop.fetches_unseen = False
+        loop = self._loop
+        loop.graph_fetches = None
         floor_s, self._extra_s = EAGER_FLOOR_S + self._extra_s, 0.0
-        if not optional:
-            batch = self._loop.wait_for(get, floor_s)
-            self._loop.received(batch)
-            return batch
+        value = loop.wait_for(get, floor_s)
+        if not optional or value.has_value():
+            loop.received(value.get_value() if optional else value)
+        return value
 
-        def opened() -> tuple[Any, _Fetched]:
-            maybe = get()
-            return maybe, _Fetched(maybe.get_value()) if maybe.has_value() else _Fetched()
-
-        maybe, fetched = self._loop.wait_for(opened, floor_s)
-        if fetched.has_value():
-            self._loop.received(fetched.get_value())
-        return fetched if self._opens_optionals else maybe
-
-    def collect(self) -> None:
-        """Books the fetches that the graph made in the call that has just ended."""
-        if not self._loop.fetches_unseen:
-            return
-        clock = self._loop.clock
-        shift = clock.now() - time.time()
-        log = np.asarray(tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=tf.float64))
-        began = clock.since - shift - 1e-5
-        rows = [row for row in log if row[1] >= began and row[2] >= 0]
-        if rows:
-            floor_s, self._extra_s = _GRAPH_FLOOR_S + self._extra_s, 0.0
-            fetches = [(float(row[0]) + shift, float(row[1]) + shift) for row in rows]
-            got = [_batch(row[2:].tobytes()) for row in rows]
-            self._loop.received_in_graph(fetches, got, floor_s)
+    def _read(self, log: Any) -> list[GraphFetch]:
+        rows = np.asarray(tf.raw_ops.ReadVariableOp(resource=log, dtype=tf.float64))
+        shift = self._loop.clock.now() - time.time()
+        return [
+            GraphFetch(float(row[0]) + shift, float(row[1]) + shift, _batch(row[2:].tobytes()))
+            for row in rows[(rows[:, 0] > 0) & (rows[:, 2] >= 0)]
+        ]

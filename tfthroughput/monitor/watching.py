@@ -59,7 +59,7 @@ def _one_pass(source: Any, session: Session) -> Generator[Any, None, None]:
         start = functools.partial(iter if _is_iterable(source) else _Calls, source)
         floor_s = _DATASET_FLOOR_S if loop.source.kind == "tf.data" else _PYTHON_FLOOR_S
         iterator = loop.wait_for(start, _START_FLOOR_S)
-        for batch in TimedIterator(iterator, loop, floor_s):
+        for batch in TimedIterator(iterator.__next__, loop, floor_s):
             loop.call_begins()
             yield batch
             del batch
