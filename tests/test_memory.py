@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -176,6 +177,37 @@ def test_jax_is_set_through_its_variables_until_it_starts(fake_driver):  # noqa:
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.split() == ["false", "0.2500", "False"]
     assert "JAX has already set up the GPU" in done.stderr
+
+
+def test_pytorch_gets_a_share_of_each_card_at_any_time(fake_driver, monkeypatch):  # noqa: F811
+    fake_driver.set(card(total=24 * GIB), card(total=8 * GIB))
+    shares = {}
+    cuda = SimpleNamespace(
+        device_count=lambda: 2,
+        is_initialized=lambda: True,
+        set_per_process_memory_fraction=lambda share, device: shares.update({device: share}),
+        memory_allocated=lambda device: device * GIB,
+        max_memory_allocated=lambda device: 2 * GIB,
+    )
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(frameworks, "active_framework", lambda: "torch")
+    memory.allow_growth()
+    memory.set_limit("6GiB")
+    assert shares == {0: 0.25, 1: 0.75}
+    assert [(u.in_use_bytes, u.peak_bytes) for u in memory.usage()] == [
+        (0, 2 * GIB),
+        (GIB, 2 * GIB),
+    ]
+
+
+def test_jax_says_what_is_in_use_on_its_own_cards(fake_driver, monkeypatch):  # noqa: F811
+    fake_driver.set(card(), card())
+    stats = {"bytes_in_use": GIB, "peak_bytes_in_use": 3 * GIB}
+    device = SimpleNamespace(platform="gpu", local_hardware_id=1, memory_stats=lambda: stats)
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(local_devices=lambda: [device]))
+    monkeypatch.setattr(frameworks, "active_framework", lambda: "jax")
+    monkeypatch.setattr(frameworks, "has_started", lambda name: True)
+    assert [(u.index, u.in_use_bytes, u.peak_bytes) for u in memory.usage()] == [(1, GIB, 3 * GIB)]
 
 
 OUT_OF_MEMORY = tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")

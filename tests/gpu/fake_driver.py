@@ -9,6 +9,7 @@ It starts with one healthy card, can be changed at any moment, and serves subpro
 """
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import os
@@ -98,14 +99,22 @@ class FakeDriver:
         os.replace(self.folder / "next", self.folder / "state")
 
 
-@pytest.fixture
-def fake_driver(monkeypatch):
+@contextlib.contextmanager
+def installed_driver():
     if sys.platform != "linux" or not shutil.which("gcc"):
         pytest.skip("the fake driver needs Linux and gcc")
     driver = FakeDriver()
-    monkeypatch.setattr(pynvml, "nvmlLib", driver.library)
-    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    monkeypatch.setattr(devices, "_CUDA_LIBRARY", str(driver.folder / "libnvidia-ml.so.1"))
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver.folder), prepend=os.pathsep)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    return driver
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pynvml, "nvmlLib", driver.library)
+        patch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        patch.setattr(devices, "_CUDA_LIBRARY", str(driver.folder / "libnvidia-ml.so.1"))
+        patch.setenv("LD_LIBRARY_PATH", str(driver.folder), prepend=os.pathsep)
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        yield driver
+
+
+@pytest.fixture
+def fake_driver(monkeypatch):
+    with installed_driver() as driver:
+        yield driver
+        monkeypatch.undo()  # The test may have changed the same variables.

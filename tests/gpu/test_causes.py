@@ -29,6 +29,7 @@ DLOPEN = (
         ({"system": "Windows"}, {"name": "torch", "cuda_build": False}, "cpu-build", "pytorch.org"),
         ({"visible_devices": "-1"}, {}, "hidden", "CUDA_VISIBLE_DEVICES='-1'"),
         ({"visible_devices": "1"}, {}, "hidden", "unset CUDA_VISIBLE_DEVICES"),
+        ({}, {"name": "jax", "cpu_only": True}, "hidden", "unset JAX_PLATFORMS"),
         ({}, {"cuda_build": False}, "cpu-build", "tensorflow[and-cuda]"),
         ({}, {"name": "jax", "cuda_build": False}, "cpu-build", "jax[cuda12]"),
         ({}, {"name": "numpy"}, "cpu-build", "KERAS_BACKEND"),

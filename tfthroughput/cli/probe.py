@@ -18,7 +18,7 @@ def _compute(name: str, framework: Any) -> None:
             x = framework.ones((8, 8, 8, 8))
             framework.nn.conv2d(x @ x, x, 1, "SAME").numpy()
     elif name == "torch":
-        x = framework.ones((8, 8, 8, 8), device="cuda")
+        x = framework.ones((8, 8, 8, 8), device="cuda" if framework.cuda.is_available() else "mps")
         framework.nn.functional.conv2d(x @ x, x).cpu()
     else:
         x = framework.numpy.ones((8, 8, 8, 8))

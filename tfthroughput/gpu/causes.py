@@ -128,6 +128,9 @@ def _build_cause(machine: Machine, framework: Framework) -> Cause | None:
             "Run `unset CUDA_VISIBLE_DEVICES` or set it to 0, and look for a line in the script "
             "that sets it. Under a scheduler, ask for a GPU.",
         )
+    if framework.cpu_only:
+        message = "JAX_PLATFORMS=cpu keeps JAX off the GPU."
+        return Cause("hidden", message, "Run `unset JAX_PLATFORMS`, or remove it from the script.")
     if framework.cuda_build is False:
         if framework.name == "tensorflow":
             install = f"pip uninstall -y tensorflow-cpu tensorflow && {install}"

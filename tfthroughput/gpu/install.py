@@ -45,6 +45,7 @@ class Framework:
     Attributes:
         gpus: How many GPUs it has found.
         enabled_gpus: How many of them the script has left it.
+        cpu_only: Whether it was told not to look for any.
         log: What it wrote to standard error while it looked for them.
     """
 
@@ -54,6 +55,7 @@ class Framework:
     cuda_major: int | None = None
     gpus: int | None = None
     enabled_gpus: int | None = None
+    cpu_only: bool = False
     log: str = ""
 
 
@@ -110,11 +112,13 @@ def inspect_framework(name: str) -> Framework:
             enabled_gpus=len(module.config.get_visible_devices("GPU")),
         )
     if name == "torch":
-        gpus = module.cuda.device_count() if module.cuda.is_available() else 0
+        apple = int(module.backends.mps.is_available())
+        gpus = module.cuda.device_count() if module.cuda.is_available() else apple
         cuda = module.version.cuda
         return Framework(name, version, cuda is not None, _major(cuda), gpus, gpus)
     major = next((n for n in (12, 13, 14) if find_spec(f"jax_cuda{n}_plugin")), None)
     found = None
     if frameworks.has_started(name):
-        found = sum(device.platform == "gpu" for device in module.local_devices())
-    return Framework(name, version, major is not None, major, found, found)
+        found = sum(device.platform != "cpu" for device in module.local_devices())
+    cpu_only = module.config.jax_platforms == "cpu"
+    return Framework(name, version, major is not None, major, found, found, cpu_only=cpu_only)
