@@ -35,11 +35,18 @@ def _convert(run: Measurements, limits: Thresholds, what: str) -> Advice:
     workers = limits.most_workers
     if source.memory_bytes and run.free_memory_bytes is not None:
         workers = min(workers, max(1, run.free_memory_bytes // source.memory_bytes))
-        if workers < max(2, run.cores):
+        needs = words.size(source.memory_bytes)
+        first = "Make the first line above do less."
+        if workers < max(2, min(run.cores, limits.few_workers)):
             return Advice(
-                f"Make the first line above do less. More workers would exhaust RAM: each needs "
-                f"{words.size(source.memory_bytes)}, and {words.size(run.free_memory_bytes)} "
-                f"is free. {_at_best(run)}"
+                f"{first} More workers would exhaust RAM: each needs {needs}, and "
+                f"{words.size(run.free_memory_bytes)} is free. {_at_best(run)}"
+            )
+        waste = source.memory_bytes / (source.batch_bytes or source.memory_bytes)
+        if source.memory_bytes >= limits.large_loader_bytes and waste >= limits.wasteful_ratio:
+            return Advice(
+                f"{first} The loader goes through {waste:,.0f} times the data that it delivers. "
+                f"Each worker would need {needs}, and RAM has room for {workers}. {_at_best(run)}"
             )
     step_s = _converted_step_s(run, workers)
     cores = "this one core" if run.cores == 1 else f"these {run.cores} cores"

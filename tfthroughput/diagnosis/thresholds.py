@@ -31,4 +31,7 @@ class Thresholds:
     capped_clock_fraction: float = 0.6  # At its power cap, a healthy card stays above this.
     neighbour_bytes: int = 2**30  # A desktop holds less.
 
+    few_workers: int = 4
     most_workers: int = 32
+    large_loader_bytes: int = 2**30
+    wasteful_ratio: float = 20.0  # A loader's memory over its batch's.

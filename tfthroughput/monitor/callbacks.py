@@ -83,6 +83,9 @@ class ThroughputMonitor(_Callback):
 
     def _begin(self, mode: str) -> None:
         session = self._session
+        if session and session.failed and mode != "fit" and attachment.find_call("fit", self).frame:
+            self._depth += 1
+            return
         if session and session.is_open():
             if mode != "fit" and session.mode == "fit":
                 self._depth += 1

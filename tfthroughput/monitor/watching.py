@@ -1,6 +1,7 @@
 """The monitor for a hand-written loop."""
 
 import functools
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -52,9 +53,14 @@ def _step_ends(session: Session) -> None:
 
 def _one_pass(source: Any, session: Session) -> Generator[Any, None, None]:
     """Not a method: a `Watch` that is dropped must be freed at once, which ends its pass."""
+    if (tf := sys.modules.get("tensorflow")) and tf.inside_function():
+        raise RuntimeError(
+            "`watch` cannot time a loop inside a tf.function, which runs as a graph. Keep the loop "
+            "in Python, and put `@tf.function` on the step that it calls."
+        )
     loop = session.loop
     session.guard(_start, session)
-    mine, epoch = True, loop.epochs
+    epoch = loop.epochs
     try:
         start = functools.partial(iter if _is_iterable(source) else _Calls, source)
         floor_s = _DATASET_FLOOR_S if loop.source.kind == "tf.data" else _PYTHON_FLOOR_S
@@ -62,14 +68,13 @@ def _one_pass(source: Any, session: Session) -> Generator[Any, None, None]:
         for batch in TimedIterator(iterator.__next__, loop, floor_s):
             loop.call_begins()
             yield batch
-            del batch
-            if not (mine := loop.epochs == epoch):
+            if loop.epochs != epoch:
                 yield from iterator  # A newer pass is being measured.
                 return
             session.guard(_step_ends, session)
         session.guard(loop.pause)
     finally:
-        if mine and loop.epochs == epoch:
+        if loop.epochs == epoch:
             session.close()
             session.sign_off(mid_line=False, again=epoch == 1)
 

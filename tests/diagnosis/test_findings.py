@@ -1,0 +1,155 @@
+"""Each rule against a planted fault, and against the healthy runs that look most like it."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.diagnosis.runs import GB, ON_GPU, report, timeline, times
+from tfthroughput.diagnosis.findings import RULES
+from tfthroughput.diagnosis.measurements import Compiles, ShortEpoch, Source, Times
+from tfthroughput.gpu import Cause
+
+ON_CPU = replace(ON_GPU, on_accelerator=False)
+HIDDEN = Cause("hidden", "The card is hidden.", "Show it.")
+ABSENT = Cause("no-gpu", "There is no GPU.", "Get one.", card_present=False)
+SHAPES = (((8, 10),), ((8, 11),), ((8, 12),))
+LSTM = {"encoder": "activation='relu'"}
+SERIAL = Source(kind="generator", prefetches=False)
+
+# Code: the planted fault, words that the finding must have, and the lookalikes.
+CASES = {
+    "gpu-not-used": (
+        {"setup": ON_CPU, "gpu_cause": HIDDEN},
+        "The card is hidden.",
+        [{"setup": ON_CPU, "gpu_cause": ABSENT}],
+    ),
+    "no-gpu": ({"setup": ON_CPU, "gpu_cause": ABSENT}, "no GPU", [{"gpu_cause": HIDDEN}]),
+    "short-epoch": (
+        {"short_epoch": ShortEpoch(2, 0, 50, asked=True)},
+        "Epoch 2 ran out of data after 0 of 50 steps",
+        [],
+    ),
+    "retracing": (
+        {"compiles": Compiles(9, 2.0, 100, SHAPES)},
+        "(8, 10); (8, 11); (8, 12)",
+        [
+            {"compiles": Compiles(2, 2.0, 100, SHAPES)},
+            {"compiles": Compiles(9, 2.0, 12, SHAPES)},
+            {"compiles": Compiles(9, 0.1, 100, SHAPES)},
+        ],
+    ),
+    "slow-callback": (
+        {"times": times(callback=0.03), "callbacks_s": {"History": 0.1, "Plotter": 2.9}},
+        "Plotter takes 44%",
+        [
+            {"times": times(callback=0.002), "callbacks_s": {"Plotter": 0.2}},
+            {"times": times(6, callback=0.03), "callbacks_s": {"ModelCheckpoint": 0.18}},
+        ],
+    ),
+    "eager-mode": ({"setup": replace(ON_GPU, eager=True)}, "eagerly", []),
+    "rnn-without-cudnn": (
+        {"setup": replace(ON_GPU, slow_rnns=LSTM)},
+        "encoder (activation='relu')",
+        [{"setup": replace(ON_CPU, slow_rnns=LSTM)}],
+    ),
+    "small-steps": (
+        {"times": times(compute=0.0008)},
+        "0.8 ms",
+        [
+            {"times": Times(3200, 100, 0, 0.0, 1.0, 0.0, 0.1)},
+            {"times": times(wait=0.05, compute=0.0008)},
+        ],
+    ),
+    "no-prefetch": (
+        {"times": times(wait=0.03), "source": SERIAL},
+        "take turns",
+        [
+            {"times": times(wait=0.03)},
+            {"times": times(wait=0.002), "source": SERIAL},
+            {"times": times(wait=2.0), "source": SERIAL},
+        ],
+    ),
+    "gpu-throttled": (
+        {"card": {"throttle_fractions": {"thermal": 0.8}, "clock_mhz": 900, "temperature_c": 91}},
+        "too hot (91 C) and runs at 900 of 2000 MHz",
+        [
+            {"card": {"throttle_fractions": {"thermal": 0.05}}},
+            {"card": {"throttle_fractions": {"power-cap": 1.0}, "clock_mhz": None}},
+            {"card": {"throttle_fractions": {"thermal": 0.8}, "in_use": False}},
+        ],
+    ),
+    "gpu-shared": (
+        {"card": {"other_processes": 2, "other_memory_bytes": 9 * GB}},
+        "2 programs holding 9.0 GB",
+        [{"card": {"other_processes": None, "other_memory_bytes": None}}],
+    ),
+    "gpu-memory-reserved": (
+        {"card": {"utilization_percent": 4.0}},
+        "reserved 23 GB of its 24 GB, of which tensors use 2.0 GB",
+        [
+            {"card": {"utilization_percent": None}},
+            {"card": {"utilization_percent": 4.0, "process_memory_bytes": 3 * GB}},
+        ],
+    ),
+    "host-memory-growing": (
+        {"timeline": timeline(memory=lambda n: GB + n * 10**7)},
+        "5.0 MB a step",
+        [
+            {"timeline": timeline(memory=lambda n: GB + min(n, 30) * 10**8)},
+            {"timeline": timeline(memory=lambda n: GB + n % 5 * 10**8)},
+            {"timeline": timeline(memory=lambda n: GB + n * 10**7), "mode": "predict"},
+        ],
+    ),
+    "slowing-down": (
+        {"timeline": timeline(lambda n: 0.02 + 0.001 * n)},
+        "The growth is in compute",
+        [
+            {"timeline": timeline(lambda n: 2.0 if n in (44, 48) else 0.035)},
+            {"timeline": timeline(lambda n: 0.035 + 0.0001 * n)},
+        ],
+    ),
+}
+
+
+def test_every_rule_has_a_case():
+    assert {rule.__name__.replace("_", "-") for rule in RULES} == CASES.keys()
+
+
+@pytest.mark.parametrize("code", CASES)
+def test_a_planted_fault_is_found_and_nothing_else(code):
+    planted, words, _ = CASES[code]
+    [finding] = report(**planted).findings
+    assert finding["code"] == code
+    assert words in finding["message"]
+    assert finding["fix"]
+
+
+@pytest.mark.parametrize("code", CASES)
+def test_a_rule_is_silent_without_its_fault(code):
+    for changes in [{}, *CASES[code][2]]:
+        assert code not in [finding["code"] for finding in report(**changes).findings], changes
+
+
+def test_memory_that_grows_in_the_first_epoch_may_be_a_cache():
+    judged = report(epochs=1, **CASES["host-memory-growing"][0])
+    assert judged.findings[0]["severity"] == "note"
+    assert "Nothing is wrong" in judged.summary
+
+
+def test_an_unused_gpu_leads_the_report_and_gives_the_next_step():
+    text = str(report(times=times(wait=0.1), **CASES["gpu-not-used"][0]))
+    assert text.startswith("The model is not on the GPU. The card is hidden.\nInput-bound")
+    assert text.endswith("Next: Show it.")
+
+
+def test_a_run_with_everything_wrong_still_fits_on_one_screen():
+    changes, card = {}, {}
+    for planted, _, _ in CASES.values():
+        card |= planted.get("card", {})
+        changes |= planted
+    changes |= {"card": card, "setup": replace(ON_GPU, eager=True, slow_rnns=LSTM)}
+    judged = report(**changes)
+    lines = str(judged).splitlines()
+    assert len(judged.findings) >= 9
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 100
