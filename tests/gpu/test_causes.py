@@ -1,3 +1,4 @@
+import threading
 from dataclasses import replace
 
 import pytest
@@ -66,3 +67,13 @@ def test_a_card_on_the_bus_is_found_when_its_driver_fails(
     fake_driver.set(card(), init_error=error)
     cause = why_not_used("numpy")
     assert (cause.code, cause.card_present) == (code, True)
+
+
+def test_a_driver_that_hangs_is_a_cause_and_no_hang(fake_driver, monkeypatch):
+    monkeypatch.setattr(install, "_PATIENCE_S", 0.05)
+    fake_driver.set(card(), hang=1)
+    assert "does not answer" in why_not_used("numpy").message
+    fake_driver.set(card())
+    for thread in threading.enumerate():
+        if thread.name == "tfthroughput-driver":
+            thread.join()

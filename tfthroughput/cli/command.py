@@ -5,11 +5,11 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 
 from tfthroughput.cli import output, outside
 
-_SAMPLE_S = 0.25
 _FIRST_NEWS_S = 15.0
 _FORWARDED = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
@@ -40,18 +40,19 @@ def run_command(command: Sequence[str], as_json: bool) -> int:
 
 def _watch(child: subprocess.Popen[bytes], observer: outside.Observer) -> None:
     """Training takes days, so this speaks early, and again if the verdict changes."""
-    news_s, told = _FIRST_NEWS_S, None
+    began, news_s, told = time.monotonic(), _FIRST_NEWS_S, None
     while child.returncode is None:
         observer.sample()
-        seen = observer.observation()
-        if seen.duration_s >= news_s:
-            news_s, verdict = 2 * news_s, outside.judge(seen)[0]
-            if verdict != told:
+        elapsed_s = time.monotonic() - began
+        if elapsed_s >= news_s:
+            news_s, seen = 2 * news_s, observer.observation()
+            if (verdict := outside.judge(seen)[0]) != told:
                 told = verdict
                 with contextlib.suppress(OSError):
                     output.say(f"\ntfthroughput, so far: {outside.as_text(seen)}", sys.stderr)
+        # Finding a process's children means reading every process on the machine.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(_SAMPLE_S)
+            child.wait(min(2.0, max(0.25, elapsed_s / 50)))
 
 
 @contextlib.contextmanager

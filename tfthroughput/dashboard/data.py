@@ -106,11 +106,12 @@ def page_data(logs: Logs, chosen: Sequence[str]) -> dict[str, Any]:
     peers = logs.reports([n for n in names if posixpath.dirname(n) in folders]) if folders else {}
     hosts = {name: report for name, report in peers.items() if isinstance(report, Report)}
     notices = [late.message for late in runs.stragglers(hosts)]
-    two_runs = len(good) == 2 and not runs.host_groups(good)
+    jobs = {"fit" if report.mode == "watch" else report.mode for report in good.values()}
+    two_runs = len(good) == 2 and len(jobs) == 1 and not runs.host_groups(good)
     if two_runs and (gain := runs.speedup(*(good[name] for name in shown))):
         notices.insert(0, gain.sentence(*(f"“{name}”" for name in shown)))
     return {
-        "names": names,
+        "names": sorted(names),
         "notices": notices,
         "runs": [_run(logs, name, reports.get(name)) for name in shown],
     }

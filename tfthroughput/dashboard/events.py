@@ -5,6 +5,7 @@ series are standard scalars, and each report is a whole snapshot. Its fast loade
 came before whenever a step fails to rise, so steps rise strictly for each tag, across writers too.
 """
 
+import itertools
 import json
 import math
 import os
@@ -59,8 +60,10 @@ class EventWriter:
             )
         folder = Path(log_dir)
         folder.mkdir(parents=True, exist_ok=True)
-        earlier = (step + 1 for path in folder.glob(f"*{_SUFFIX}") for step in _last_steps(path))
-        self.offset = max([first_step, *earlier])
+        earlier = sorted(folder.glob(f"*{_SUFFIX}"), reverse=True)
+        # Each writer starts past the ones before it, so only the newest few files matter.
+        ends = filter(None, (max(_last_steps(path), default=-1) + 1 for path in earlier))
+        self.offset = max([first_step, *itertools.islice(ends, 4)])
         self._last: dict[str, int] = {}
         self._lock = threading.Lock()
         # TensorBoard reads the files of a folder in the order of their names.
@@ -69,7 +72,7 @@ class EventWriter:
         # Unbuffered: nothing is lost in a crash, or written twice by a fork.
         self._file = (folder / name).open("ab", buffering=0)
         self._write(event_pb2.Event(file_version="brain.Event:2"))
-        if not any(path.name != name for path in folder.glob(f"*{_SUFFIX}")):
+        if not earlier:
             self._write(_layout_event())
 
     def __enter__(self) -> "EventWriter":

@@ -3,15 +3,19 @@
 import contextlib
 import os
 import platform
+import queue
 import sys
+import threading
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from tfthroughput.gpu import devices, frameworks
 from tfthroughput.gpu.nvml import Card, Nvml, NvmlUnavailable
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
+_PATIENCE_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -68,23 +72,37 @@ def _card_on_bus() -> bool:
     return False
 
 
-def inspect_machine() -> Machine:
-    failure, version, cards = None, None, []
+def _ask_driver() -> dict[str, Any]:
+    """On another thread, because a driver in trouble can block for ever."""
+    answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            with Nvml() as nvml:
+                answer: dict[str, Any] = {
+                    "driver_version": nvml.driver_version,
+                    "cards": tuple(nvml.cards),
+                }
+        except NvmlUnavailable as error:
+            answer = {"driver_failure": (error.code, str(error))}
+        answers.put(answer)
+
+    threading.Thread(target=ask, name="tfthroughput-driver", daemon=True).start()
     try:
-        with Nvml() as nvml:
-            version, cards = nvml.driver_version, nvml.cards
-    except NvmlUnavailable as error:
-        failure = error.code, str(error)
+        return answers.get(timeout=_PATIENCE_S)
+    except queue.Empty:
+        return {"driver_failure": ("driver-error", "the NVIDIA driver does not answer")}
+
+
+def inspect_machine() -> Machine:
     wsl = platform.system() == "Linux" and "microsoft" in platform.release().lower()
     return Machine(
         system="WSL2" if wsl else platform.system(),
         in_container=any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))
         or "KUBERNETES_SERVICE_HOST" in os.environ,
         card_on_bus=_card_on_bus(),
-        driver_failure=failure,
-        driver_version=version,
-        cards=tuple(cards),
         visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        **_ask_driver(),
     )
 
 

@@ -41,6 +41,7 @@ class Page {
   #main = element("main");
   #views = new Map();
   #chosen = [];
+  #pinned = false;
   #data = null;
   #text = null;
   #options = null;
@@ -53,6 +54,7 @@ class Page {
     this.#controls.append(this.#notices);
     this.#controls.onchange = () => {
       this.#chosen = [this.#first.value, this.#second.value].filter(Boolean);
+      this.#pinned = true;
       this.#text = this.#options = null;
       this.refresh();
     };
@@ -62,14 +64,15 @@ class Page {
   async refresh() {
     const request = ++this.#requests;
     try {
-      const response = await fetch(`./data?${new URLSearchParams(this.#chosen.map((n) => ["run", n]))}`);
+      const query = new URLSearchParams(this.#chosen.map((name) => ["run", name]));
+      const response = await fetch(`./data?${query}`);
       const text = await response.text();
       if (request !== this.#requests) return;
       if (!response.ok) throw new Error(JSON.parse(text).error);
       if (text !== this.#text) {
         fill(this.#error);
-        this.#text = text;
         this.#show(JSON.parse(text));
+        this.#text = this.#chosen.length ? text : null;
         await this.draw();
       }
     } catch (error) {
@@ -79,8 +82,13 @@ class Page {
   }
 
   #show(data) {
-    this.#data = data;
     const shown = data.runs.map((run) => run.name);
+    if (!this.#pinned) {
+      // Live runs take turns at being the newest. Choose afresh only when a run comes or goes.
+      const stale = this.#chosen.length && data.names.length !== this.#data.names.length;
+      this.#chosen = stale ? [] : shown;
+    }
+    this.#data = data;
     this.#offer(data.names, shown);
     fill(this.#notices, data.notices.map((notice) => element("p", notice)));
     if (JSON.stringify(shown) !== JSON.stringify([...this.#views.keys()]) || !shown.length) {

@@ -27,7 +27,7 @@ export class RunView {
 }
 
 function summary({ name, report, headline, problem }) {
-  const title = element("h2", name);
+  const title = element("h2", name === "." ? "The log folder itself" : name);
   if (!report) {
     const none = "This run has no report. ThroughputMonitor writes one after a few steps.";
     return [title, element("p.problem", problem ?? none)];
