@@ -3,6 +3,7 @@
 import functools
 import os
 import site
+import sys
 import sysconfig
 from types import FrameType
 
@@ -42,3 +43,28 @@ def user_line(frame: FrameType | None) -> tuple[str, int] | None:
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+# Packages whose module-level state is taken to be no part of any source's data.
+_WELL_KNOWN = frozenset(
+    """
+    absl albumentations audioread av cloudpickle cv2 dask decord google h5py imageio imgaug jax
+    jaxlib joblib keras keras_preprocessing librosa llvmlite lmdb matplotlib ml_dtypes netCDF4
+    nibabel nltk numba numpy openslide pandas PIL polars psutil pyarrow pycocotools pydicom
+    pytest _pytest rasterio requests rich scipy shapely SimpleITK skimage sklearn soundfile tables
+    tensorflow tf_keras tifffile tokenizers torch torchaudio torchvision tqdm transformers urllib3
+    xarray yaml zarr
+    """.split()  # noqa: SIM905
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library(module: str | None) -> bool:
+    """Whether a module belongs to Python, to a well-known package or to this one."""
+    package = (module or "").partition(".")[0]
+    if package == "tfthroughput":
+        return not (module or "").startswith(("tfthroughput.demo", "tfthroughput.sources.loops"))
+    if package in sys.stdlib_module_names and package != "__main__":
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return not (file and is_user_file(file))
+    return package in _WELL_KNOWN

@@ -1,0 +1,119 @@
+"""`to_tf_dataset` and `explain`."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from tfthroughput.options import checked
+from tfthroughput.pipeline.feed import Feed, rehearse
+from tfthroughput.pipeline.signature import Signature
+from tfthroughput.plan import Plan
+from tfthroughput.sources.kinds import source_of
+from tfthroughput.workers import seeding
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+def to_tf_dataset(
+    source: Any,
+    *,
+    workers: int | str = "auto",
+    seed: int | None = None,
+    output_signature: Any = None,
+    shards: Iterable[Any] | None = None,
+    cache: bool | str | os.PathLike[str] | None = None,
+    shuffle_buffer: int | None = None,
+    map_fn: Callable[..., Any] | None = None,
+    batch_size: int | None = None,
+    prefetch: int | None = None,
+    input_context: Any = None,
+    executor: str | None = None,
+) -> "tf.data.Dataset":
+    """Runs a Python data source in worker processes, as a `tf.data.Dataset`.
+
+    The source needs no edit. If it cannot run in parallel without changing its data, it runs in
+    one piece, and a warning says why. The stages are: source, `cache`, `shuffle_buffer`, `map_fn`,
+    `batch_size`, `prefetch`.
+
+    Example:
+
+    ```python
+    model.fit(to_tf_dataset(my_generator(files, 32)), steps_per_epoch=500)
+    ```
+
+    Args:
+        source: A generator, a generator function, an object with `__len__` and `__getitem__`
+            (such as a `PyDataset`), any iterable, or a callable that returns one batch a call.
+        workers: How many worker processes to use. `"auto"` adapts to the load, the cores and the
+            free memory. `0` runs the source untouched in this process. From 1 up, the number never
+            changes the data.
+        seed: Fixes the source's random draws. By default, one draw from NumPy's global state.
+        output_signature: `tf.TensorSpec`s for one element. By default they are inferred from the
+            first few, with the first axis left open.
+        shards: Arguments to call `source` with, one each. The calls run side by side, and their
+            elements are interleaved.
+        cache: `True` to keep the first pass in memory, or a folder to keep it in.
+        shuffle_buffer: Shuffles elements within a buffer of this many.
+        map_fn: Gets each element as NumPy arrays, unpacked if it is a tuple, and returns a new
+            one. It runs in workers, after the cache.
+        batch_size: Treats elements as samples, and stacks this many. The remainder is kept.
+        prefetch: How many elements `tf.data` holds ready. The default is 2.
+        input_context: A `tf.distribute.InputContext`. Each host then gets its own share.
+        executor: `"ray"` runs the workers as Ray actors. The default is `"local"`.
+
+    Returns:
+        A `tf.data.Dataset`. Each iteration over it is one pass over the source.
+    """
+    options = checked(
+        workers=workers,
+        seed=seed,
+        shards=shards,
+        cache=cache,
+        shuffle_buffer=shuffle_buffer,
+        map_fn=map_fn,
+        batch_size=batch_size,
+        prefetch=prefetch,
+        input_context=input_context,
+        executor=executor,
+    )
+    from tfthroughput.pipeline import graph
+
+    given = None if output_signature is None else graph.signature_of(output_signature)
+    feed = Feed(source_of(source, options.shards), options)
+    try:
+        return graph.build(feed, Signature.settle(given, feed.first_blocks, bool(batch_size)))
+    except BaseException:
+        feed.close()
+        raise
+
+
+def explain(source: Any, **options: Any) -> Plan:
+    """Says how `to_tf_dataset` would run a source, and why.
+
+    It tries the first few batches on copies of the source. One that cannot be copied is not run.
+
+    Example:
+
+    ```python
+    print(explain(my_generator(files, 32)))
+    ```
+
+    Args:
+        source: As for `to_tf_dataset`.
+        **options: As for `to_tf_dataset`.
+
+    Returns:
+        The `Plan`.
+    """
+    arguments = inspect.signature(to_tf_dataset).bind(source, **options)
+    arguments.apply_defaults()
+    given = {name: value for name, value in arguments.kwargs.items() if name != "output_signature"}
+    with seeding.borrowed(0):  # Explaining takes no draw from the user's random state.
+        checked_options = checked(**given)
+    source_only = dataclasses.replace(
+        checked_options, cache=False, map_fn=None, shuffle_buffer=None
+    )
+    return rehearse(source_of(source, source_only.shards), source_only)

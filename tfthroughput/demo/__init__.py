@@ -1,0 +1,1 @@
+"""The demo: the same training, first plain and then converted."""

@@ -1,0 +1,72 @@
+"""Recognises the kinds of object that both the guards and the snapshot treat specially."""
+
+import marshal
+import random
+import sys
+import threading
+import types
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
+
+
+def package_of(value: object) -> str:
+    return (type(value).__module__ or "").partition(".")[0]
+
+
+def is_standard_stream(value: object) -> bool:
+    streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    return any(value is stream for stream in streams)
+
+
+def is_read_only_hdf5(value: Any) -> bool:
+    is_node = package_of(value) == "h5py" and hasattr(value, "file") and bool(value.id.valid)
+    return is_node and value.file.mode == "r"
+
+
+def is_image_iterator(kind: type) -> bool:
+    """Whether this is, or derives from, the base of `ImageDataGenerator`'s iterators."""
+    return any(
+        base.__name__ == "Iterator" and "preprocessing" in base.__module__ for base in kind.__mro__
+    )
+
+
+def contents_of(cell: types.CellType) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:
+        return []
+
+
+def function_of(code: types.CodeType, namespace: dict[str, Any]) -> types.FunctionType:
+    """A function with this code and an empty closure, for reading."""
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, namespace, closure=cells)
+
+
+def random_state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.state
+
+
+def set_random_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.state = state
+
+
+def state_digest(state: Any) -> bytes:
+    if isinstance(state, dict):
+        return xxh3_128_digest(b"".join(map(state_digest, state.values())))
+    if isinstance(state, tuple):
+        return xxh3_128_digest(marshal.dumps(state, 2))
+    return state.tobytes() if isinstance(state, np.ndarray) else repr(state).encode()

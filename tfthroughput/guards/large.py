@@ -1,0 +1,194 @@
+"""Checks large values without reading them on every turn.
+
+- A large array is hashed once. NumPy's write-warning flag then serves as a dirty bit, backed by a
+  sample of its bytes, and a worker holds it read-only while a payload runs.
+- A long list of immutable items is unchanged while it points at the same objects.
+- A long list or dict of mutable items is *watched*: only the items that a turn reads are checked.
+"""
+
+import contextlib
+import ctypes
+import marshal
+import pathlib
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+LARGE_BYTES = 1 << 20
+LONG = 200
+ATOMS = frozenset({str, int, float, bool, bytes, complex, type(None)})
+_SAMPLES = 1024
+_WRITABLE_BIT, _DIRTY_BIT = 1 << 10, 1 << 31
+
+
+def root_array(array: np.ndarray) -> np.ndarray:
+    """The array that owns the memory that `array` looks at."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def offset_in(root: np.ndarray, array: np.ndarray) -> int:
+    return array.ctypes.data - root.ctypes.data
+
+
+def is_dense(array: np.ndarray) -> bool:
+    return array.flags.c_contiguous or array.flags.f_contiguous
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    """The bytes of an array; a view where that is possible."""
+    if array.dtype.hasobject:
+        return np.frombuffer(array.tobytes(), np.uint8)
+    return np.asarray(array).ravel(order="K").view(np.uint8)
+
+
+def sample_digest(array: np.ndarray) -> bytes:
+    """A digest of evenly spread pieces: it shows a shuffle or a change to the whole."""
+    data = raw_bytes(array)
+    stride = max(8, len(data) // _SAMPLES // 8 * 8)
+    rows = len(data) // stride
+    return xxh3_128_digest(data[: rows * stride].reshape(rows, stride)[:, :8].tobytes())
+
+
+def all_atoms(items: Iterable[object]) -> bool:
+    return ATOMS.issuperset(map(type, items))
+
+
+def atoms_digest(items: object) -> bytes:
+    return xxh3_128_digest(marshal.dumps(items, 2))  # type: ignore[arg-type]
+
+
+def is_immutable(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(is_immutable, value))
+    return type(value) in ATOMS or isinstance(value, np.number | np.str_ | pathlib.PurePath)
+
+
+class Memo:
+    """Digests of large values, kept for as long as the values are seen to be unchanged."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[int, tuple[weakref.ref[np.ndarray], bytes, bytes]] = {}
+        self._lists: dict[bytes, tuple[object, bytes]] = {}
+        warnings.filterwarnings("ignore", "Numpy has detected that you", DeprecationWarning)
+        warnings.filterwarnings("ignore", "future versions will not create a writeable")
+
+    def array(self, array: np.ndarray, known: bytes | None = None) -> bytes:
+        """The digest of a dense root array. `known` spares reading it the first time."""
+        sample = sample_digest(array)
+        reference, old_sample, digest = self._arrays.get(id(array), (None, b"", b""))
+        is_clean = array.flags.num & _DIRTY_BIT or not is_writable(array)
+        if not (reference and reference() is array and sample == old_sample and is_clean):
+            digest = known or xxh3_128_digest(raw_bytes(array))  # type: ignore[arg-type]
+            forget = lambda _, key=id(array): self._arrays.pop(key, None)  # noqa: E731
+            self._arrays[id(array)] = weakref.ref(array, forget), sample, digest
+            arm(array)
+        return digest
+
+    def items(self, items: "list[Any] | tuple[Any, ...] | np.ndarray") -> bytes | None:
+        """The digest of a long sequence of immutable things; None if some item is mutable."""
+        pointers = _pointer_digest(items)
+        if pointers not in self._lists:
+            # The copy keeps the items alive, so that an equal address means the same item.
+            copy = items.ravel().tolist() if isinstance(items, np.ndarray) else list(items)
+            digest = immutables_digest(copy)
+            if digest is None:
+                return None
+            for old in list(self._lists)[:-15]:
+                del self._lists[old]
+            self._lists[pointers] = copy, digest
+        self._lists[pointers] = self._lists.pop(pointers)
+        return self._lists[pointers][1]
+
+
+def immutables_digest(items: list[Any]) -> bytes | None:
+    if all_atoms(items):
+        return atoms_digest(items)
+    if not all(map(is_immutable, items)):
+        return None
+    return xxh3_128_digest(repr(items).encode(errors="backslashreplace"))
+
+
+def is_writable(array: np.ndarray) -> bool:
+    return bool(array.flags.num & _WRITABLE_BIT)  # `flags.writeable` warns once it is armed.
+
+
+def arm(array: np.ndarray) -> None:
+    """Sets the flag that NumPy clears, on the array and its base, at the first write."""
+    with contextlib.suppress(AttributeError):  # Without it, the array is hashed every time.
+        if is_writable(array):
+            array.flags._warn_on_write = True  # type: ignore[attr-defined]
+
+
+def _pointer_digest(items: "list[Any] | tuple[Any, ...] | np.ndarray") -> bytes:
+    word = ctypes.sizeof(ctypes.c_void_p)
+    if isinstance(items, np.ndarray):
+        return xxh3_128_digest(items.tobytes())
+    if type(items) is list and sys.implementation.name == "cpython":
+        # A list object ends with the address of its items, and their capacity.
+        start = ctypes.c_void_p.from_address(id(items) + list.__basicsize__ - 2 * word).value or 0
+        return xxh3_128_digest((ctypes.c_char * (word * len(items))).from_address(start))  # type: ignore[arg-type]
+    return xxh3_128_digest(np.fromiter(map(id, items), np.uintp, len(items)).tobytes())
+
+
+EVERYTHING = Ellipsis
+
+
+class Watched:
+    """A container that tells `on_read` which item is about to be handed out."""
+
+    on_read: ClassVar[Callable[[Any, Any], None] | None] = None
+    plain: ClassVar[Any]
+
+    def peek(self, key: Any) -> Any:
+        """What `key` stands for now, without counting as a read."""
+        if key is EVERYTHING:
+            return list(self.plain.items(self) if self.plain is dict else list.__iter__(self))  # type: ignore[arg-type]
+        try:
+            return [self.plain.__getitem__(self, key)]
+        except (LookupError, TypeError):
+            return []
+
+
+class WatchedList(Watched, list):  # type: ignore[type-arg]
+    plain = list
+
+    def __radd__(self, other: list[Any]) -> list[Any]:
+        return other + list(self)
+
+
+class WatchedDict(Watched, dict):  # type: ignore[type-arg]
+    plain = dict
+
+
+def _watch(kind: type[Watched], name: str, by_key: bool) -> None:
+    method = getattr(kind.plain, name)
+
+    def watched(self: Watched, *args: Any, **kwargs: Any) -> Any:
+        if Watched.on_read is not None:
+            Watched.on_read(self, args[0] if by_key else EVERYTHING)
+        return method(self, *args, **kwargs)
+
+    setattr(kind, name, watched)
+
+
+_UNWATCHED = {"__len__", "__new__", "__init__", "__getattribute__", "__class_getitem__", "fromkeys"}
+for _kind in (WatchedList, WatchedDict):
+    _keyed = {"__getitem__", "get"} | ({"__contains__"} if _kind is WatchedDict else set())
+    for _name, _member in vars(_kind.plain).items():
+        if callable(_member) and _name not in _UNWATCHED:
+            _watch(_kind, _name, _name in _keyed)
+
+
+def is_worth_watching(value: object) -> bool:
+    if type(value) is list and len(value) >= LONG:
+        return not all_atoms(value) and not all(map(is_immutable, value))
+    if type(value) is dict and len(value) >= LONG:
+        return len(value) >= 10 * LONG or not all_atoms(value.values())
+    return False

@@ -1,0 +1,97 @@
+"""Keeps the cursor, which every worker repeats, from acting on the world more than once.
+
+The leader notes when its cursor writes a file, opens a connection or starts a program, and then
+hires no workers. A worker is stopped before it does the same, and what its cursor prints is
+dropped. Calls that bypass Python's audit events, from C extensions, are not seen.
+"""
+
+import builtins
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_ACTIONS = {
+    "os.link": "writes a file",
+    "os.remove": "deletes a file",
+    "os.rename": "moves a file",
+    "os.rmdir": "deletes a folder",
+    "os.symlink": "writes a file",
+    "os.system": "starts a program",
+    "os.fork": "starts a process",
+    "subprocess.Popen": "starts a program",
+    "socket.connect": "opens a connection",
+    "socket.bind": "opens a connection",
+    "sqlite3.connect": "opens a database",
+    "_thread.start_new_thread": "starts a thread",
+    "_thread.start_joinable_thread": "starts a thread",
+}
+_INCIDENTAL = ("importlib.", "_frozen_importlib", "tqdm", "tfthroughput.workers.segments")
+_WRITING = os.O_WRONLY | os.O_RDWR
+
+
+def _is_incidental() -> bool:
+    """Whether the event comes from an import, a progress bar or our own transport."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith(_INCIDENTAL):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def watch_actions(is_cursor: Callable[[], bool], on_action: Callable[[str], None]) -> None:
+    """Calls `on_action` before the cursor acts on the world. It cannot be undone."""
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        action = _ACTIONS.get(event)
+        if event == "open" and args[2] & _WRITING and args[0] != os.devnull:
+            action = "writes a file"
+        if action and is_cursor() and not _is_incidental():
+            on_action(action)
+
+    sys.addaudithook(hook)
+
+
+class _Gate:
+    def __init__(self, stream: Any, is_closed: Callable[[], bool]) -> None:
+        self._stream, self._is_closed = stream, is_closed
+
+    def write(self, text: str) -> int:
+        return len(text) if self._is_closed() else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def silence(is_cursor: Callable[[], bool]) -> None:
+    sys.stdout, sys.stderr = _Gate(sys.stdout, is_cursor), _Gate(sys.stderr, is_cursor)
+
+
+class _TextFile(io.TextIOWrapper):
+    """A text file whose `tell` still works while it is iterated over."""
+
+    def __next__(self) -> str:
+        if line := self.readline():
+            return line
+        raise StopIteration
+
+
+def open_text(file: Any, **options: Any) -> io.TextIOWrapper:
+    decoding = {name: options.pop(name, None) for name in ("encoding", "errors", "newline")}
+    options.pop("buffering", None)
+    text = _TextFile(io.open(file, "rb", **options), **decoding)  # noqa: SIM115, UP020
+    text.mode = "r"  # type: ignore[misc]
+    return text
+
+
+def keep_offsets_readable(is_cursor: Callable[[], bool]) -> None:
+    """Makes `open` give the cursor text files whose offset the guards can read."""
+
+    def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if not is_cursor() or mode not in ("r", "rt") or args:
+            return io.open(file, mode, *args, **kwargs)  # noqa: UP020
+        return open_text(file, **kwargs)
+
+    builtins.open = open_file

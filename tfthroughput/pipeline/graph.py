@@ -1,0 +1,181 @@
+"""The `tf.data` graph on top of a feed.
+
+    one token per iteration -> pull blocks -> prefetch -> end or error -> shapes -> count
+
+The end of a pass is noticed behind the prefetch buffer, so that reading ahead never counts as
+finishing. A pull that has nothing returns within a moment, so TensorFlow can always cancel it.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfthroughput.pipeline import bridge
+from tfthroughput.pipeline.elements import Structure
+from tfthroughput.pipeline.feed import Feed
+from tfthroughput.pipeline.signature import Field, Shape, Signature, tidy
+from tfthroughput.workers.parcels import aligned_copy
+
+_STACKED_BYTES = 32 << 10  # Smaller elements cross into TensorFlow many at a time.
+_plain = tf.autograph.experimental.do_not_convert
+
+
+def signature_of(specs: Any) -> Signature:
+    """Reads the user's `output_signature`."""
+    fields: list[Field] = []
+    dense_shapes: list[Shape] = []
+
+    def read(spec: Any) -> Structure:
+        if spec is None:
+            return "none"
+        if isinstance(spec, tuple | list):
+            return "tuple", tuple(map(read, spec))
+        if isinstance(spec, Mapping):
+            keys = tuple(sorted(spec, key=str))
+            return "dict", tuple(read(spec[key]) for key in keys), keys
+        if not isinstance(spec, tf.TensorSpec | tf.SparseTensorSpec):
+            raise TypeError(
+                "`output_signature` must be made of `tf.TensorSpec`s, in tuples and dicts like "
+                f"those of a batch. Received: {spec!r}"
+            )
+        shape = None if spec.shape.rank is None else tuple(spec.shape)
+        dtype = np.dtype(spec.dtype.as_numpy_dtype)
+        if isinstance(spec, tf.TensorSpec):
+            fields.append(Field(shape, dtype))
+            return "array"
+        whole = np.dtype(np.int64)
+        fields.extend([Field((None, 2), whole), Field((None,), dtype), Field((2,), whole)])
+        dense_shapes.append(shape)
+        return "sparse"
+
+    return Signature(tidy(read(specs)), tuple(fields), tuple(dense_shapes), is_given=True)
+
+
+def _nested(structure: Structure, tensors: Iterator[Any], dense_shapes: Iterator[Shape]) -> Any:
+    if structure == "none":
+        return None
+    if structure == "array":
+        return next(tensors)
+    if structure == "sparse":
+        sparse = tf.SparseTensor(next(tensors), next(tensors), next(tensors))
+        sparse.set_shape(next(dense_shapes))
+        return sparse
+    parts = [_nested(part, tensors, dense_shapes) for part in structure[1]]
+    return tuple(parts) if structure[0] == "tuple" else dict(zip(structure[2], parts, strict=True))
+
+
+def _anchor(number: int) -> Any:
+    """A tensor that releases the outlet when the last dataset or iterator holding it is gone."""
+    array = aligned_copy(np.array([number], np.int64))
+    weakref.finalize(array, bridge.release, number).atexit = False
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    return tf.ensure_shape(tf.numpy_function(function, list(arguments), tf.bool), ())
+
+
+def _tokens(anchor: Any) -> Any:
+    spec = tf.TensorSpec((), tf.int64)
+    return tf.data.Dataset.from_generator(bridge.iterate, output_signature=spec, args=[anchor[0]])
+
+
+def build(feed: Feed, signature: Signature) -> tf.data.Dataset:
+    is_small = all(b.nbytes <= _STACKED_BYTES * b.count for b in feed.first_blocks)
+    is_ranked = all(field.shape is not None for field in signature.fields)
+    is_stacked = is_small and is_ranked and not signature.dense_shapes
+    outlet = bridge.Outlet(feed, signature, is_stacked)
+    length, pull = outlet.length, functools.partial(bridge.pull, blanks=outlet.blanks)
+    dtypes = [tf.string if f.dtype.hasobject else tf.as_dtype(f.dtype) for f in signature.fields]
+
+    def pulled(token: Any) -> Any:
+        flag, *leaves = tf.numpy_function(pull, [token], [tf.int64, *dtypes])
+        flag.set_shape(())
+        return token, flag, *leaves
+
+    def pulls(token: Any) -> Any:
+        return tf.data.Dataset.from_tensors(token).repeat().map(_plain(pulled))
+
+    def goes_on(token: Any, flag: Any, *_: Any) -> Any:
+        return tf.cond(flag == bridge.ENDED, lambda: _call(bridge.settle, token), lambda: True)
+
+    def is_data(token: Any, flag: Any, *_: Any) -> Any:
+        return flag == bridge.DATA
+
+    def stacked(token: Any, flag: Any, *leaves: Any) -> Any:
+        for leaf, field in zip(leaves, signature.fields, strict=True):
+            leaf.set_shape((None, *(field.shape or ())))
+        return (tf.fill(tf.shape(leaves[0])[:1], token),) * 2 + leaves
+
+    def counted(index: Any, element: Any) -> Any:
+        token, _, *leaves = element
+        is_mark = index + 1 == (length or bridge.WELL_IN)
+        done = tf.cond(is_mark, lambda: _call(bridge.reach, token, index + 1), lambda: True)
+        with tf.control_dependencies([done]):
+            leaves = [tf.identity(leaf) for leaf in leaves]
+        for leaf, field in zip(leaves, signature.fields, strict=True):
+            leaf.set_shape(field.shape)
+        return _nested(signature.structure, iter(leaves), iter(signature.dense_shapes))
+
+    with tf.device("CPU"):
+        dataset = tf.data.Dataset.from_tensors(_anchor(outlet.number))
+    dataset = dataset.flat_map(_plain(_tokens)).flat_map(_plain(pulls))
+    if feed.options.prefetch:
+        dataset = dataset.prefetch(feed.options.prefetch)
+    dataset = dataset.take_while(_plain(goes_on)).filter(_plain(is_data))
+    if is_stacked:
+        dataset = dataset.map(_plain(stacked)).unbatch()
+    dataset = dataset.enumerate().map(_plain(counted))
+    if length is not None:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
+    options = tf.data.Options()
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.inject_prefetch = False
+    options.autotune.enabled = False
+    policy = tf.data.experimental.AutoShardPolicy
+    is_shared = feed.options.share[1] > 1
+    options.experimental_distribute.auto_shard_policy = policy.OFF if is_shared else policy.DATA
+    return _Converted(dataset.with_options(options))
+
+
+class _Converted(tf.data.Dataset):
+    """A dataset whose iterators raise the source's own exceptions."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self._input_dataset = dataset
+        super().__init__(dataset._variant_tensor)
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [self._input_dataset]
+
+    @property
+    def element_spec(self) -> Any:
+        return self._input_dataset.element_spec
+
+    def __iter__(self) -> Any:
+        iterator = super().__iter__()
+        iterator.__class__ = _unwrapping(type(iterator))
+        return iterator
+
+
+def _unwrapped(method: Any) -> Any:
+    def call(self: Any) -> Any:
+        try:
+            return method(self)
+        except tf.errors.OpError as wrapped:
+            marks = [mark for mark in bridge.errors if mark in wrapped.message]
+            if not marks:
+                raise
+        raise bridge.errors.pop(marks[0])
+
+    return _plain(call)
+
+
+@functools.cache
+def _unwrapping(kind: type) -> type:
+    names = ("__next__", "get_next", "get_next_as_optional")
+    return type(kind.__name__, (kind,), {name: _unwrapped(getattr(kind, name)) for name in names})

@@ -1,0 +1,134 @@
+"""The stages that regroup elements: shuffling, batching, and sharing them among hosts."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tfthroughput.pipeline.elements import Block, Stream, field_names, join
+
+
+def shuffled(upstream: Stream, size: int, key: int) -> Stream:
+    """Each element takes the place of a random one in a buffer of `size`, which goes out."""
+    random, buffer = np.random.default_rng(key), []
+    for block in upstream:
+        if block is None:
+            yield None
+            continue
+        leaving = []
+        for one in block.singles():
+            one = one.copy()  # Frees the rest of its block, and its segment.
+            if len(buffer) < size:
+                buffer.append(one)
+            else:
+                place = int(random.random() * size)
+                leaving.append(buffer[place])
+                buffer[place] = one
+        yield from grouped(leaving) if leaving else [None]
+    order = random.permutation(len(buffer))
+    for start in range(0, len(order), 64):
+        yield from grouped([buffer[index] for index in order[start : start + 64]])
+
+
+def shuffled_order(count: int, size: int, key: int) -> np.ndarray:
+    """The order that `shuffled` gives to `count` elements, worked out without a loop."""
+    random, size = np.random.default_rng(key), min(size, count)
+    places = np.concatenate([np.arange(size), (random.random(count - size) * size).astype(int)])
+    by_place = np.argsort(places, kind="stable")
+    replaced = np.empty(count, int)
+    replaced[by_place[1:]] = by_place[:-1]
+    left = by_place[np.flatnonzero(np.diff(places[by_place], append=size))]
+    return np.concatenate([replaced[size:], left[random.permutation(size)]])
+
+
+def grouped(blocks: list[Block]) -> Iterator[Block]:
+    """Joins neighbouring small blocks of one layout."""
+    run: list[Block] = []
+    for block in blocks:
+        if run and (block.layout != run[0].layout or block.nbytes > 64 << 10):
+            yield join(run)
+            run = []
+        run.append(block)
+    if run:
+        yield join(run)
+
+
+def _stacked(samples: list[Block], first: int) -> Block:
+    model = samples[0]
+    names, number = field_names(model.structure), first
+    if len(set(names)) < len(names):
+        raise TypeError("`batch_size` cannot stack sparse matrices. Batch them in the source.")
+    for block in samples:
+        if block.structure != model.structure:
+            raise ValueError(
+                f"Sample {number}: expected the fields {names}. "
+                f"Received: {field_names(block.structure)}."
+            )
+        for name, leaf, expected in zip(names, block.leaves, model.leaves, strict=True):
+            if (
+                leaf.shape[1:] != expected.shape[1:]
+                or leaf.dtype.hasobject != expected.dtype.hasobject
+            ):
+                raise ValueError(
+                    f"Sample {number}, field `{name}`: a batch needs samples of one shape and kind, "
+                    f"here {expected.shape[1:]} {expected.dtype}. Received: {leaf.shape[1:]} "
+                    f"{leaf.dtype}. Pad or resize them, in the source or with `map_fn`."
+                )
+        number += block.count
+    return Block(model.structure, [leaf[None] for leaf in join(samples).leaves], 1)
+
+
+def batched(upstream: Stream, size: int) -> Stream:
+    """Stacks samples into batches, and keeps the remainder."""
+    samples: list[Block] = []
+    count = done = 0
+    for block in upstream:
+        if block is None:
+            yield None
+        while block is not None:
+            samples.append(block.part(slice(size - count)))
+            block = block.part(slice(size - count, None)) if block.count > size - count else None
+            count += samples[-1].count
+            if count == size:
+                yield _stacked(samples, done)
+                samples, count, done = [], 0, done + size
+    if samples:
+        yield _stacked(samples, done)
+
+
+def own_share(upstream: Stream, share: tuple[int, int], on_total: Callable[[int], None]) -> Stream:
+    """Every `hosts`-th element."""
+    (host, hosts), seen = share, 0
+    for block in upstream:
+        mine = block and block.part(slice((host - seen) % hosts, None, hosts))
+        seen += block.count if block else 0
+        yield mine.copy() if mine and mine.count else None
+    on_total(seen)
+
+
+def steps_for(total: int, hosts: int, batch_size: int | None) -> int:
+    """The steps that every host takes over a pass of `total` elements."""
+    return -(-total // (hosts * (batch_size or 1)))
+
+
+def evened(upstream: Stream, steps: Callable[[], int]) -> Stream:
+    """Gives a host that is one batch short the same steps as the rest, by halving its last."""
+    held, count = None, 0
+    for block in upstream:
+        if block is None:
+            yield None
+        else:
+            yield held
+            held, count = block, count + block.count
+    if held is None or count >= steps():
+        yield held
+        return
+    last = held.part(slice(-1, None))
+    sizes = {leaf.shape[1] if leaf.ndim > 1 else None for leaf in last.leaves}
+    if len(sizes) > 1 or not (size := sizes.pop()):
+        raise ValueError(
+            "The hosts cannot take the same number of steps: the batches do not divide among them, "
+            "and the last has no batch axis to split. Pass `batch_size`, or make them divide."
+        )
+    yield held.part(slice(-1)) if held.count > 1 else None
+    for half in (slice((size + 1) // 2), slice((size + 1) // 2, None)):
+        yield Block(last.structure, [np.ascontiguousarray(a[:, half]) for a in last.leaves], 1)

@@ -1,0 +1,48 @@
+"""What library calls are known to do, by name. A wrong entry costs speed, never data."""
+
+TINY, UNKNOWN, HEAVY = 0.01, 3.0, 100.0
+LOOP_FACTOR, BRANCH_FACTOR = 8.0, 0.4
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Cheap on small data, and certain to draw no random numbers.
+INERT = _names("""
+    abs all any append arange array asarray astype basename bool ceil concatenate copy dict dirname
+    divmod empty empty_like endswith enumerate expand_dims eye float float16 float32 float64 floor
+    format full full_like get hasattr hstack int int32 int64 isinstance items join keys len lower
+    max min ones ones_like range replace reshape reversed round rstrip slice sorted split splitext
+    squeeze stack startswith str strip sum tolist transpose tuple uint8 values vstack zeros
+    zeros_like zip
+""")
+CHEAP = INERT | _names("""
+    acquire add appendleft array_split chain choice choices clear count cycle debug default_rng
+    deque exception extend index info insert integers islice iter list next normal permutation pop
+    popleft print put rand randint randn random randrange RandomState readline release remove
+    repeat reverse rotate sample seed seek set shuffle sort standard_normal uniform update warning
+    Exception IndexError KeyError RuntimeError StopIteration ValueError
+""")
+COSTLY_WORDS = _names("augment decode imread load resize sleep transform open rotate zoom")
+
+# Calls that return a value and also move their receiver on.
+ADVANCING = _names("""
+    __next__ fetchmany fetchone get_nowait next pop popitem popleft read readline readlines send
+    setdefault
+""")
+CHANGES_FIRST_ARGUMENT = _names("copyto heappop heappush next setattr shuffle")
+# Statements that change nothing that a batch can depend on.
+HARMLESS = _names("""
+    critical debug error exception info seed set_description shuffle warn warning
+""")
+# Calls that use up a generator expression at once.
+EAGER = _names("all any array dict extend fromiter join list max min set sorted stack sum tuple")
+# Iterating over what these return loads nothing.
+PLAIN_ITERABLES = _names("arange array_split items keys listdir permutation range sorted split")
+
+
+def cost_of(name: str) -> float:
+    if name in CHEAP:
+        return TINY
+    return HEAVY if any(word in name.lower() for word in COSTLY_WORDS) else UNKNOWN

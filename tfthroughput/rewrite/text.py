@@ -1,0 +1,157 @@
+"""From a code object to its syntax tree, and back."""
+
+import ast
+import copy
+import dis
+import functools
+import linecache
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import CodeType
+
+CodeKey = tuple[str, int, str, tuple[str, ...]]
+
+# Instructions that depend on what else was compiled with a function, or on its layout.
+_INCIDENTAL = ("JUMP", "FOR_ITER", "PUSH_NULL", "NOP", "EXTENDED_ARG", "SETUP", "SEND", "CALL")
+
+
+@dataclass
+class Refusal(Exception):
+    """Why a source cannot run in parallel, where, and the edit that would allow it."""
+
+    why: str
+    fix: str
+    file: str | None = None
+    line: int | None = None
+
+
+def key_of(code: CodeType) -> CodeKey:
+    return code.co_filename, code.co_firstlineno, code.co_name, code.co_varnames[:4]
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """`code` and everything defined inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+def patched(code: CodeType, patches: Mapping[CodeKey, CodeType]) -> CodeType:
+    """`code` with every rewritten function, itself included, swapped in."""
+    code = patches.get(key_of(code), code)
+    constants = [patched(c, patches) if isinstance(c, CodeType) else c for c in code.co_consts]
+    return code.replace(co_consts=tuple(constants))
+
+
+@functools.lru_cache(maxsize=8)
+def _parse(text: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
+
+
+def _instructions(code: CodeType) -> list[object]:
+    return [
+        (step.opname.replace("METHOD", "ATTR"), repr(step.argval))
+        for part in nested_code(code)
+        for step in dis.get_instructions(part)
+        if not any(word in step.opname for word in _INCIDENTAL)
+        and not isinstance(step.argval, CodeType | frozenset)
+        and not (isinstance(step.argval, str) and ("<locals>" in step.argval))
+    ]
+
+
+def _definitions(node: ast.AST, code: CodeType, owner: str) -> Iterator[tuple[ast.AST, str]]:
+    """Nodes that could be `code`, each with the name of the class it stands in."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.FunctionDef):
+            first = min(part.lineno for part in [child, *child.decorator_list])
+            if (child.name, first) == (code.co_name, code.co_firstlineno):
+                yield child, owner
+        elif isinstance(child, ast.Lambda | ast.GeneratorExp):
+            name = "<lambda>" if isinstance(child, ast.Lambda) else "<genexpr>"
+            if (name, child.lineno) == (code.co_name, code.co_firstlineno):
+                yield child, owner
+        yield from _definitions(
+            child, code, child.name if isinstance(child, ast.ClassDef) else owner
+        )
+
+
+def _as_function(node: ast.AST) -> ast.FunctionDef:
+    """A lambda or generator expression as the `def` that it stands for."""
+    node = copy.deepcopy(node)
+    if isinstance(node, ast.FunctionDef):
+        return node
+    function = ast.parse("def _(source): pass").body[0]
+    assert isinstance(function, ast.FunctionDef)
+    if isinstance(node, ast.Lambda):
+        function.args = node.args
+        body: ast.stmt = ast.copy_location(ast.Return(node.body), node.body)
+    else:
+        assert isinstance(node, ast.GeneratorExp)
+        function.args.args[0].arg = ".0"
+        node.generators[0].iter = ast.Name(".0", ast.Load())
+        body = ast.copy_location(ast.Expr(ast.Yield(node.elt)), node.elt)
+        for clause in reversed(node.generators):
+            for test in reversed(clause.ifs):
+                body = ast.copy_location(ast.If(test, [body], []), test)
+            body = ast.copy_location(ast.For(clause.target, clause.iter, [body], []), clause.target)
+    function.body = [body]
+    return ast.fix_missing_locations(ast.copy_location(function, node))
+
+
+class Text:
+    """The source of one function. Raises `Refusal` if it is missing or out of date."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        try:
+            module = _parse("".join(linecache.getlines(code.co_filename)))
+        except SyntaxError:
+            module = _parse("")
+        found = list(_definitions(module, code, ""))
+        for node, self._owner in found:
+            self.tree = _as_function(node)
+            if self._matches():
+                return
+        if found:
+            why = f"the text of `{code.co_name}` is not the code that is running"
+            raise Refusal(why, "Restart Python after editing the file.", *key_of(code)[:2])
+        raise Refusal(
+            f"the source text of `{code.co_name}` is not available",
+            "Define it in a .py file or a notebook cell.",
+        )
+
+    def _matches(self) -> bool:
+        try:
+            fresh = self.compile(self.body())
+        except SyntaxError:
+            return False
+        if fresh.co_freevars != self.code.co_freevars:
+            return False
+        if self.code.co_name == "<genexpr>":  # Compiled differently as a `def`.
+            return set(fresh.co_names) == set(self.code.co_names) and set(fresh.co_varnames) == set(
+                self.code.co_varnames
+            )
+        instrumented = any(name.startswith("@py") for name in self.code.co_names)
+        return instrumented or _instructions(fresh) == _instructions(self.code)
+
+    def body(self) -> list[ast.stmt]:
+        return copy.deepcopy(self.tree.body)
+
+    def compile(self, body: list[ast.stmt]) -> CodeType:
+        """The function's code with another body, and the same closure and line numbers."""
+        function = copy.copy(self.tree)
+        function.name, function.body, function.decorator_list = "_tft_function", body, []
+        free = ", ".join(name for name in self.code.co_freevars if name != "__class__")
+        scope = ast.parse(f"class {self._owner or '_'}:\n def _({free}): pass")
+        scope.body[0].body[0].body = [function]  # type: ignore[attr-defined]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = compile(
+                ast.fix_missing_locations(scope), self.code.co_filename, "exec", dont_inherit=True
+            )
+        code = next(c for c in nested_code(module) if c.co_name == function.name)
+        return code.replace(co_name=self.code.co_name)

@@ -1,0 +1,136 @@
+"""The state that a turn starts from and leaves, as the owner and the leader both read it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tfthroughput.guards import large
+from tfthroughput.guards.state import Walk
+from tfthroughput.rewrite.build import Rewrite
+from tfthroughput.rewrite.emit import Site
+from tfthroughput.sources import snapshot
+from tfthroughput.sources.pickling import view_of
+from tfthroughput.workers import seeding
+from tfthroughput.workers.turns import runtime
+
+STREAMS = "the random state"
+
+
+class Inspection:
+    """One turn's view of the lasting state. Raises `Uncheckable`."""
+
+    def __init__(
+        self,
+        rewrite: Rewrite,
+        site: Site,
+        variables: dict[str, Any],
+        namespace: dict[str, Any],
+        depth: str = "all",
+    ) -> None:
+        self._rewrite, self._site, self._namespace = rewrite, site, namespace
+        self._inputs = self._values(site.inputs, variables)
+        self.walk = self._walk(self._inputs, depth)
+        self.before = self._digests() if depth == "all" else {}
+        self._reads: dict[tuple[int, str], tuple[Any, Any, bytes]] = {}
+        self._first_walk = self.walk
+
+    def _values(self, names: tuple[str, ...], variables: dict[str, Any]) -> dict[str, Any]:
+        scopes = (self._namespace, variables)
+        return {name: scope[name] for name in names for scope in scopes if name in scope}
+
+    def _walk(self, roots: dict[str, Any], depth: str = "all") -> Walk:
+        site, lasting = self._site, self._rewrite.lasting
+        options = {"names": site.names, "ignored": site.ignored, "lasting": lasting}
+        return Walk(roots, memo=snapshot.memo, depth=depth, opens_watched=False, **options)  # type: ignore[arg-type]
+
+    def _digests(self) -> dict[str, bytes]:
+        return {**self.walk.digests, STREAMS: seeding.shared_digest()}
+
+    def seed(self, number: int) -> None:
+        """Readies the streams for running the payload here."""
+        runtime.lanes.held = self.walk.random_generators
+        seeding.seed_libraries(
+            lambda: seeding.mix(seeding.shared_digest(), number), self.walk.libraries
+        )
+
+    def after(self, variables: dict[str, Any]) -> dict[str, bytes]:
+        if runtime.lanes.in_payload:
+            runtime.lanes.to_cursor()
+        cursors = self._values(self._site.cursors, variables)
+        self.walk = self._walk(self._inputs | {f"{name} ": v for name, v in cursors.items()})
+        return self._digests()
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Notes reads of watched containers, and makes writes to large arrays fail."""
+        # A helper that catches errors might hide the failure, so there the dirty bit must do.
+        can_freeze = not self.walk.has_handlers and not self._site.has_cursor
+        frozen = [a for a in self.walk.large_arrays if can_freeze and large.is_writable(a)]
+        for array in frozen:
+            array.flags.writeable = False
+        large.Watched.on_read = self._note_read
+        try:
+            yield
+        finally:
+            large.Watched.on_read = None
+            for array in frozen:
+                with contextlib.suppress(ValueError):
+                    root = large.root_array(array)
+                    root.flags.writeable = array.flags.writeable = True
+            for array in frozen:
+                large.arm(array)
+                large.arm(large.root_array(array))
+
+    def _note_read(self, container: Any, key: Any) -> None:
+        number = self._first_walk.numbers.get(id(container))
+        if number is not None and (number, repr(key)) not in self._reads:
+            self._reads[number, repr(key)] = container, key, _item_digest(container, key)
+
+    def reads(self) -> list[tuple[int, Any, bytes]]:
+        return [(number, key, digest) for (number, _), (_, key, digest) in self._reads.items()]
+
+    def has_same_items(self, reads: list[tuple[int, Any, bytes]]) -> bool:
+        objects = self._first_walk.objects
+        return all(_item_digest(objects[number], key) == digest for number, key, digest in reads)
+
+    def refer(self, value: Any) -> Any:
+        """A reference to `value` if it is, or looks into, lasting state: aliases stay aliases."""
+        number = self.walk.numbers.get(id(value))
+        if number is not None or type(value) is not np.ndarray or value.dtype.hasobject:
+            return number
+        root = large.root_array(value)
+        for number, other in self.walk.arrays:
+            if large.root_array(other) is root and large.is_dense(root) and value.size:
+                return (
+                    number,
+                    value.shape,
+                    value.dtype,
+                    large.offset_in(other, value),
+                    value.strides,
+                )
+        return None
+
+    def resolve(self, reference: Any) -> Any:
+        if isinstance(reference, int):
+            return self.walk.objects[reference]
+        number, shape, dtype, offset, strides = reference
+        other = self.walk.objects[number]
+        root = large.root_array(other)
+        return view_of(root, shape, dtype, offset + large.offset_in(root, other), strides)
+
+
+def _item_digest(container: Any, key: Any) -> bytes:
+    listener, large.Watched.on_read = large.Watched.on_read, None
+    try:
+        return Walk({"": container.peek(key)}, memo=snapshot.memo, follows_code=False).digest
+    finally:
+        large.Watched.on_read = listener
+
+
+def first_difference(one: dict[str, bytes], other: dict[str, bytes]) -> str | None:
+    """The name of something that differs between two states."""
+    if one == other:
+        return None
+    return next(name for name in {**one, **other} if one.get(name) != other.get(name)).strip()

@@ -1,0 +1,153 @@
+"""Gives the cursor and the payload separate random streams.
+
+The cursor draws from the streams as they stand, so every process sees the same shuffles. On the way
+into a payload each stream is put aside and reseeded from its own state and the turn's number, and
+on the way out it is put back. A turn's draws are then the same in any process, and streams that the
+source seeded alike stay alike.
+"""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_intdigest
+
+from tfthroughput.guards.kinds import random_state, set_random_state, state_digest
+
+SHARED: tuple[Any, ...] = (np.random.mtrand._rand, random.random.__self__)  # type: ignore[attr-defined]
+_SELF_SEEDING = frozenset({"imgaug", "cv2", "torch", "torchvision", "torchaudio", "tensorflow"})
+
+
+def mix(*parts: object) -> int:
+    return xxh3_128_intdigest(repr(parts).encode())
+
+
+def reseed(generator: Any, key: int) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(key)
+    elif isinstance(generator, np.random.RandomState):
+        try:
+            generator.seed([key >> shift & 0xFFFFFFFF for shift in range(0, 128, 32)])
+        except TypeError:  # Only the default bit generator can be reseeded this way.
+            reseed(generator._bit_generator, key)
+    else:
+        generator.state = type(generator)(key).state
+
+
+def seed_all(key: int, held: Iterable[Any] = (), libraries: Iterable[str] = ()) -> None:
+    """Seeds the shared streams, the `held` ones, and those that `libraries` keep to themselves."""
+    for number, generator in enumerate(SHARED):
+        reseed(generator, mix(key, number))
+    move_on(held, key)
+    entropy.restart(key)
+    seed_libraries(lambda: key, libraries)
+
+
+def move_on(generators: Iterable[Any], key: object) -> None:
+    """Gives generators new draws, which still follow from the seeds that they were given."""
+    for generator in generators:
+        reseed(generator, mix(state_digest(random_state(generator)), key))
+
+
+def seed_libraries(key: Callable[[], int], used: Iterable[str]) -> None:
+    wanted = _SELF_SEEDING.intersection(used)
+    modules = {name: sys.modules[name] for name in wanted if name in sys.modules}
+    small = key() % (2**31 - 1) if modules else 0
+    if "imgaug" in modules:
+        modules["imgaug"].seed(small)
+    if "cv2" in modules:
+        modules["cv2"].setRNGSeed(small)
+    if "torch" in sys.modules and modules.keys() & {"torch", "torchvision", "torchaudio"}:
+        sys.modules["torch"].default_generator.manual_seed(small)
+    if "tensorflow" in modules:
+        modules["tensorflow"].random.set_seed(small)
+
+
+class _Entropy:
+    """Stands in for the system's randomness, so that an unseeded generator is seeded by us."""
+
+    def __init__(self) -> None:
+        self.place: tuple[object, int] = (0, 0)
+
+    def restart(self, key: object) -> None:
+        self.place = key, 0
+
+    def bits(self, count: int = 128) -> int:
+        self.place = self.place[0], self.place[1] + 1
+        return mix(self.place) % (1 << count)
+
+
+entropy = _Entropy()
+
+
+class Lanes:
+    """The two sets of streams of one run."""
+
+    def __init__(self) -> None:
+        self.held: list[Any] = []
+        self.in_payload = False
+        self.has_drawn = False
+        self.just_seeded: set[int] = set()
+        self._aside: list[tuple[Any, Any, bytes]] = []
+        self._entropy = entropy.place
+
+    def to_payload(self, key: object, in_turn: bool, watch: bool) -> None:
+        self.in_payload, self._entropy = True, entropy.place
+        entropy.restart((self._entropy, key))
+        for generator in (*SHARED, *self.held):
+            state = random_state(generator)
+            # What follows a call of `seed` gets the very draws that the source asked for.
+            if not (in_turn and id(generator) in self.just_seeded):
+                reseed(generator, mix(state_digest(state), key))
+            start = state_digest(random_state(generator)) if watch else b""
+            self._aside.append((generator, state, start))
+        if in_turn:
+            self.just_seeded.clear()
+
+    def to_cursor(self) -> None:
+        self.has_drawn |= entropy.place[1] > 0
+        self.in_payload, entropy.place = False, self._entropy
+        while self._aside:
+            generator, state, start = self._aside.pop()
+            self.has_drawn |= bool(start) and start != state_digest(random_state(generator))
+            set_random_state(generator, state)
+
+
+@contextlib.contextmanager
+def borrowed(key: int) -> Iterator[None]:
+    """Seeds the shared streams of the user's own process for a moment, and puts them back."""
+    states = [random_state(generator) for generator in SHARED]
+    seed_all(key)
+    try:
+        yield
+    finally:
+        for generator, state in zip(SHARED, states, strict=True):
+            set_random_state(generator, state)
+
+
+def shared_digest() -> bytes:
+    states = b"".join(state_digest(random_state(generator)) for generator in SHARED)
+    return states + repr(entropy.place).encode()
+
+
+def take_over(on_seed: Callable[[Any], None]) -> None:
+    """Routes this process's entropy through `entropy`, and reports calls of `seed`."""
+    np.random.bit_generator.randbits = entropy.bits  # type: ignore[attr-defined]
+    seed_instance = random.Random.seed
+
+    def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
+        seed_instance(self, entropy.bits() if a is None else a, version)
+
+    def seed_numpy(seed: Any = None) -> None:
+        SHARED[0].seed(seed)
+        on_seed(SHARED[0])
+
+    def seed_python(a: Any = None, version: int = 2) -> None:
+        SHARED[1].seed(a, version)
+        on_seed(SHARED[1])
+
+    random.Random.seed = seed  # type: ignore[method-assign]
+    np.random.seed, random.seed = seed_numpy, seed_python  # type: ignore[assignment]

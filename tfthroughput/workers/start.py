@@ -1,0 +1,36 @@
+"""How a child starts a pass over its copy of the source, the same in every role."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from tfthroughput.guards.kinds import random_state, state_digest
+from tfthroughput.guards.state import Walk
+from tfthroughput.rewrite.text import key_of, patched
+from tfthroughput.sources import loops, snapshot
+from tfthroughput.sources.snapshot import Loaded
+from tfthroughput.workers import seeding
+from tfthroughput.workers.messages import Job
+from tfthroughput.workers.turns import runtime
+
+_LOOPS = {f: f.__code__ for f in vars(loops).values() if inspect.isfunction(f)}
+
+
+def load(job: Job) -> tuple[Loaded, Walk]:
+    patches = job.rewrite.patches if job.rewrite else {}
+    for function, code in _LOOPS.items():
+        function.__code__ = patched(code, patches)
+    loaded = snapshot.load(job.snapshot, patches)
+    walk = Walk(loaded.source.roots, depth="outline", names=["num_batches"])
+    held = walk.random_generators
+    stale = [g for g in held if state_digest(random_state(g)) in job.stale]
+    seeding.seed_all(job.key, stale, walk.libraries)
+    return loaded, walk
+
+
+def open_pass(job: Job, loaded: Loaded) -> Iterator[Any]:
+    host = job.rewrite.host if job.rewrite else None
+    items = loaded.source.open(wrapped=host is not None and host[2] == loops.by_iteration.__name__)
+    code = getattr(items, "gi_code", None)
+    runtime.is_top = code is not None and host is not None and key_of(code)[:3] == host[:3]
+    return items

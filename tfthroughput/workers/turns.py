@@ -1,0 +1,180 @@
+"""What rewritten code calls, under the builtin name `_tft`; `rewrite.emit` shows the calls."""
+
+import builtins
+import collections
+import io
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tfthroughput.rewrite.emit import Site
+from tfthroughput.workers.link import Stopped
+from tfthroughput.workers.seeding import Lanes
+
+# Stepping these draws no random numbers, which spares a change of streams.
+_PLAIN_ITERATORS = (type(iter([])), type(iter(range(0))), itertools.cycle, itertools.count)
+_PLAIN_CONTAINERS = (list, tuple, range, np.ndarray, collections.deque, dict, str, io.IOBase)
+
+
+class Turn:
+    """One execution of a block. This base class runs it as it stands, unobserved."""
+
+    looks = False
+    jump: str | None = None
+    results: dict[str, Any] = {}  # noqa: RUF012 - replaced, never changed
+
+    def __enter__(self) -> "Turn":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        pass
+
+
+class CountedTurn(Turn):
+    """A turn in which only the cursor runs, unless a subclass sets `runtime.full`."""
+
+    def __init__(self, number: int, site: Site) -> None:
+        self.number, self.site = number, site
+        self.has_swallowed_error = False
+
+    def __enter__(self) -> Turn:
+        if runtime.lanes.in_payload:
+            runtime.lanes.to_cursor()
+        self._was_full, runtime.full = runtime.full, False
+        runtime.current, runtime.place = self, [self.number, 0]
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if runtime.lanes.in_payload:
+            runtime.lanes.to_cursor()
+        runtime.lanes.just_seeded.clear()
+        runtime.full, runtime.pins = self._was_full, 0
+        runtime.current, runtime.place = None, [-1 - self.number, 0]
+
+
+class _Cursor:
+    def __init__(self) -> None:
+        self._was_full: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._was_full.append(runtime.pin()[0])
+
+    def __exit__(self, *_: object) -> None:
+        runtime.full, runtime.pins = self._was_full.pop(), runtime.pins - 1
+
+
+class _Pinned:
+    """An iterator that the cursor reads."""
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self.items = items
+
+    def __iter__(self) -> "_Pinned":
+        return self
+
+    def __next__(self) -> Any:
+        before = runtime.pin()
+        try:
+            return next(self.items)
+        finally:
+            runtime.unpin(before, None)
+
+
+class Runtime:
+    """The state of the one source that this process runs.
+
+    Attributes:
+        full: Whether payload and tail statements run.
+        pins: Above 0 while the cursor needs a call's result, so that all of that call is cursor.
+        is_seeding: Whether payloads get random streams of their own.
+        is_top: Whether what the split function yields goes straight to the consumer.
+    """
+
+    END = object()
+    iter, next, locals, globals = iter, next, locals, globals
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self, next_turn: Callable[[int], Turn] | None = None, full: bool = True) -> None:
+        self.next_turn, self.full, self.is_seeding = next_turn, full, next_turn is not None
+        self.pins, self.is_top, self.is_watching = 0, False, False
+        self.lanes, self.cursor = Lanes(), _Cursor()
+        self.current: CountedTurn | None = None
+        self.place = [-(1 << 62), 0]
+
+    def turn(self, site: int) -> Turn:
+        if self.next_turn is None or self.pins or self.current:
+            return Turn()
+        return self.next_turn(site)
+
+    def payload(self) -> bool:
+        if self.is_seeding and self.full and not self.pins and not self.lanes.in_payload:
+            self.place[1] += 1
+            self.lanes.to_payload(tuple(self.place), self.current is not None, self.is_watching)
+        return self.full
+
+    def leaving(self) -> bool:
+        return self.full if self.is_top else self.payload()
+
+    def finish(self) -> None:
+        if self.lanes.in_payload and not self.current:
+            self.lanes.to_cursor()
+
+    def pin(self) -> tuple[bool, bool]:
+        before = self.full, self.lanes.in_payload
+        if before[1]:
+            self.lanes.to_cursor()
+        self.full, self.pins = True, self.pins + 1
+        return before
+
+    def unpin(self, before: tuple[bool, bool], value: Any) -> Any:
+        self.full, self.pins = before[0], self.pins - 1
+        if before[1] and self.current:
+            self.payload()
+        return value
+
+    def pinned(self, items: Any) -> Any:
+        if isinstance(items, _PLAIN_CONTAINERS) or not self.is_seeding:
+            return items
+        return _Pinned(self.unpin(self.pin(), iter(items)))
+
+    def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, made to draw from the cursor's streams unless it says otherwise itself."""
+        receiver = getattr(function, "__self__", None)
+        if not self.lanes.in_payload or isinstance(receiver, _PLAIN_CONTAINERS):
+            return function
+        is_rewritten = "_tft" in getattr(getattr(function, "__code__", None), "co_names", ())
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_plain = function is next and isinstance(args[0], (*_PLAIN_ITERATORS, io.IOBase))
+            if self.lanes.in_payload and not (is_plain or is_rewritten):
+                self.lanes.to_cursor()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.payload()
+
+        return call
+
+    def caught(self) -> None:
+        """Starts each `except` clause: some errors are ours, and some only a worker would see."""
+        error = sys.exc_info()[1]
+        if isinstance(error, Stopped):
+            raise error
+        if self.current and (isinstance(error, NameError) or "read-only" in str(error)):
+            self.current.has_swallowed_error = True
+
+    def note_seed(self, generator: Any) -> None:
+        if not self.lanes.in_payload:
+            self.lanes.just_seeded.add(id(generator))
+
+
+runtime = Runtime()
+
+
+def install() -> None:
+    builtins._tft = runtime  # type: ignore[attr-defined]
