@@ -40,10 +40,10 @@ def top_line(report):
     return report.hot_lines[0]["source"]
 
 
-def start(module, *arguments, **environment):
+def start(module, *arguments, under=(), **environment):
     """Runs a module of the tests in a new interpreter, for what is settled at import."""
     return subprocess.Popen(
-        [sys.executable, "-m", module, *map(str, arguments)],
+        [*under, sys.executable, "-m", module, *map(str, arguments)],
         cwd=ROOT,
         env={**os.environ, **environment},
         stdout=subprocess.PIPE,
@@ -52,10 +52,10 @@ def start(module, *arguments, **environment):
     )
 
 
-def finish(*processes):
+def finish(*processes, timeout_s=150):
     try:
         for process in processes:
-            output, _ = process.communicate(timeout=240)
+            output, _ = process.communicate(timeout=timeout_s)
             assert process.returncode == 0, output
     finally:
         for process in processes:

@@ -108,6 +108,7 @@ class Loop:
         self._gaps = _gaps()
         self._to_calibration = 0
         self._hurry = gil.Hurry()
+        self._running = False
         self._unread: list[Any] = []
         self._backlog: deque[_Record] = deque()
         self._entering = threading.Lock()
@@ -151,9 +152,12 @@ class Loop:
         with contextlib.suppress(Exception):  # The framework raises it again to its own reader.
             self.wait_for_device(result)
 
+    def _hurry_if(self, wanted: bool) -> None:
+        self._hurry.hold(wanted and self._running)
+
     def call_begins(self) -> None:
         self._fetches.clear()
-        self._hurry.hold(not self._to_calibration and self.profile.in_background)
+        self._hurry_if(not self._to_calibration and self.profile.in_background)
         self.clock.switch(COMPUTE)
         self._call_began = self.clock.since
 
@@ -198,7 +202,7 @@ class Loop:
         self.calls += 1
         self.step_began, self._idle_compute_s = self.clock.since, 0.0
         self._to_calibration = (self._to_calibration or next(self._gaps) + 1) - 1
-        self._hurry.hold(not self._to_calibration and self.profile.in_background)
+        self._hurry_if(not self._to_calibration and self.profile.in_background)
 
     def catch_up(self) -> None:
         """Enters the steps in the ledger. Any thread may call it.
@@ -257,7 +261,7 @@ class Loop:
     def pass_ends(self) -> None:
         """What comes between epochs happens too seldom to be calibrated, so it is hurried."""
         self.drain()
-        self._hurry.hold(self.ledger.contention.found)
+        self._hurry_if(self.ledger.contention.found)
 
     def epoch_begins(self) -> None:
         self.epochs += 1
@@ -274,6 +278,7 @@ class Loop:
             self._short_epoch = ShortEpoch(epoch + 1, steps, expected, bool(asked))
 
     def resume(self) -> None:
+        self._running = True
         self.clock.resume()
         self.step_began = self.clock.since
         self.profile.poll_feeds(count=False)
@@ -286,6 +291,7 @@ class Loop:
         self.abandon()
 
     def relax(self) -> None:
+        self._running = False
         self._hurry.hold(False)
         self._unread.clear()
 

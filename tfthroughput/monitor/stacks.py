@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import os
 import re
 import sys
@@ -24,6 +25,7 @@ _MACHINERY = re.compile(
     r"-packages/(tensorflow|jax|jaxlib|torch|numpy|optree|ml_dtypes|absl|"
     r"keras/src/(?!legacy/preprocessing)\w+|tf_keras/src/(?!preprocessing)\w+)[/.]"
 )
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _COMPILERS = {"_create_concrete_function", "backend_compile", "backend_compile_and_load"}
 
 
@@ -197,9 +199,16 @@ class Stacks:
         return Look(
             sightings,
             compiling=any(code.co_name in _COMPILERS for code in codes),
-            anchored=anchor is None or anchor in own,
+            anchored=anchor is None or _may_hold(own, anchor),
         )
 
 
+def _may_hold(stack: list[FrameType], anchor: FrameType) -> bool:
+    """A stack that is walked while its thread runs breaks off at a generator that has yielded."""
+    broken = bool(stack and stack[-1].f_code.co_flags & _SUSPENDS)
+    return broken or anchor in stack
+
+
 def is_on_stack(anchor: FrameType, thread: int) -> bool:
-    return anchor in _frames(_threads()[0].get(thread))
+    """False only if the function of `anchor` has surely been left."""
+    return _may_hold(list(_frames(_threads()[0].get(thread))), anchor)

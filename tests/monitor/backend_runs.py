@@ -1,0 +1,49 @@
+"""Runs under the backend that the environment names, and saves the reports for `test_backends`."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+if "--without-tensorflow" in sys.argv:
+    sys.modules["tensorflow"] = None  # Keras imports it where it can, whatever the backend.
+
+from benchmarks import monitor_workloads as w
+from tests.monitor.helpers import fit, watched
+from tfthroughput import ThroughputMonitor
+
+
+def weights(*callbacks):
+    w.keras.utils.set_random_seed(3)
+    model, x = w.model_of(w.keras.layers.Dropout(0.3)), np.random.rand(100, 8).astype("float32")
+    model.fit(
+        x, x[:, :1], epochs=2, shuffle=w.BACKEND != "torch", callbacks=list(callbacks), verbose=0
+    )
+    return [array.tolist() for array in model.get_weights()]
+
+
+def main(folder):
+    model = w.sleeping_model(0.025)
+    slow = w.keras.callbacks.LambdaCallback(on_batch_end=lambda *_, **__: time.sleep(0.05))
+    traced = ThroughputMonitor(log_dir=folder / "traced", profile_steps=(2, 4), verbose=0)
+    reports = {
+        "starved": fit(model, w.generator(0.1), 10),
+        "healthy": fit(model, w.Indexed(0, 10), epochs=2, validation_data=(w.X, w.Y)),
+        "callback": fit(model, w.generator(0), 8, callbacks=[slow]),
+        "grouped": fit(w.sleeping_model(0.025, steps_per_execution=3), w.Indexed(0.1, 14)),
+        "watch": watched(w.generator(0.1), lambda batch: model.train_on_batch(*batch), 7),
+        "traced": fit(model, w.generator(0), 8, monitor=traced),
+    }
+    for method in ("evaluate", "predict"):
+        monitor = ThroughputMonitor(verbose=0)
+        getattr(model, method)(w.Indexed(0.1, 8), callbacks=[monitor], verbose=0)
+        reports[method] = monitor.report
+    for name, report in reports.items():
+        report.save(folder / name)
+    (folder / "weights.json").write_text(json.dumps([weights(), weights(monitor)]))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
