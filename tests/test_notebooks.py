@@ -1,0 +1,37 @@
+"""Runs each notebook from top to bottom in a fresh kernel."""
+
+import os
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+SHOWN = {
+    "1-why-is-my-gpu-idle": ["Input-bound", "<svg", "image.rotate", "rewritten", "x as fast as"],
+    "2-bring-your-own-generator": [
+        "rewritten",
+        "serial",
+        "Same batches: True",
+        "Every record once: True",
+        "Same records: True",
+        "New noise: True",
+    ],
+    "3-gpu-memory-and-doctor": ["NVIDIA driver", "Largest batch: 128"],
+}
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_it_runs_and_shows_what_it_says(path, tmp_path, monkeypatch):
+    # The kernel is this environment's, whatever kernels the user has installed.
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "jupyter"))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    notebook = nbformat.read(path, as_version=4)
+    client = NotebookClient(notebook, startup_timeout=180)
+    client.execute(cwd=str(tmp_path))
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    shown = "".join(o.get("text", "") + "".join(o.get("data", {}).values()) for o in outputs)
+    assert [words for words in SHOWN[path.stem] if words not in shown] == [], shown
