@@ -50,6 +50,12 @@ def loop(source, steps):
     return watched.report
 
 
+def storage(seconds):
+    while True:
+        time.sleep(seconds)  # The disk.
+        yield np.ones((32, 8), "float32"), np.ones((32, 1), "float32")
+
+
 def compressing():
     while True:
         hashlib.md5(NOISE).digest()
@@ -135,8 +141,8 @@ PLANTED = {
     "Python in a map": (lambda: fit(w.dataset(0.06), 15), starved("time.sleep")),
     "native tf.data": (lambda: fit(native(3000), 12), starved()),
     "too few workers": (
-        lambda: fit(to_tf_dataset(w.Indexed(0.06, 40), workers=1)),
-        starved("self.work"),
+        lambda: fit(to_tf_dataset(storage(0.06), workers=1), 40),
+        starved("The disk"),
     ),
     "grouped steps": (
         lambda: fit(w.generator(0.05), 24, w.sleeping_model(0.02, steps_per_execution=4)),
@@ -196,7 +202,7 @@ HEALTHY = {
     "PyDataset that keeps up": lambda: fit(w.Indexed(0.01, 25), epochs=2),
     "threads that keep up": lambda: fit(w.Indexed(0.04, 80, workers=4)),
     "tf.data that keeps up": lambda: fit(w.dataset(0.012), 50),
-    "converted": lambda: fit(to_tf_dataset(w.Indexed(0.04, 80), workers=4)),
+    "converted": lambda: fit(to_tf_dataset(storage(0.04), workers=4), 80),
     "some validation": lambda: fit(**ARRAYS, epochs=2, validation_split=0.2),
     "the usual callbacks": usual_callbacks,
     "grouped, fed": lambda: fit(

@@ -83,6 +83,6 @@ def test_reports_and_watch_need_no_framework():
         "import json, sys\n"
         "from tfthroughput import Report, watch\n"
         "assert list(w := watch(range(9), verbose=0)) and isinstance(w.report, Report)\n"
-        "print(json.dumps([m for m in ('keras', 'tensorflow', 'jax', 'torch') if m in sys.modules]))"
+        "print(json.dumps(list({'keras', 'tensorflow', 'jax', 'torch'} & set(sys.modules))))"
     )
     assert json.loads(subprocess.check_output([sys.executable, "-c", code])) == []

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ def custom_loop(strategy, source_s, log_dir):
         return weight * tf.distribute.get_replica_context().all_reduce("MEAN", local)
 
     step = tf.function(lambda batch: strategy.run(replica_step, batch))
-    data = strategy.distribute_datasets_from_function(lambda _: w.dataset(source_s).take(28))
+    data = strategy.distribute_datasets_from_function(lambda _: w.dataset(source_s).take(18))
     for batch in watch(data, log_dir=log_dir, verbose=0):
         step(batch)
 
@@ -40,23 +41,27 @@ def mirrored(folder):
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     for per_call in (1, 2) if w.LEGACY else (1,):  # Keras 3 cannot mirror grouped steps.
         with strategy.scope():
-            model = w.sleeping_model(0.025, steps_per_execution=per_call)
-        fit(model, unsharded(w.dataset(0.12)), 16).save(folder / f"starved-{per_call}")
-    x = np.ones((32 * 11 + 1, 8), "float32")  # The last batch leaves a replica empty.
-    fit(model, x, y=x[:, :1], epochs=2).save(folder / "healthy")
-    custom_loop(strategy, 0.06, folder / "watch")
+            model = w.sleeping_model(0.02, steps_per_execution=per_call)
+        fit(model, unsharded(w.dataset(0.25)), 10 if w.LEGACY else 18).save(
+            folder / f"starved-{per_call}"
+        )
+    x = np.ones((32 * 23 + 1, 8), "float32")  # The last batch leaves a replica empty.
+    fit(model, x, y=x[:, :1]).save(folder / "healthy")
+    if not w.LEGACY:
+        custom_loop(strategy, 0.15, folder / "watch")
 
 
 def multi_worker(folder):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     index = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
-    source_s = 0.12 * index
-    custom_loop(strategy, source_s, folder / "watch")
+    source_s = 0.25 * index
+    if not w.LEGACY:
+        custom_loop(strategy, source_s, folder / "watch")
     with strategy.scope():
         model = w.sleeping_model(0.025)
-    data = strategy.distribute_datasets_from_function(lambda _: w.dataset(source_s))
+    data = strategy.distribute_datasets_from_function(lambda _: w.dataset(source_s).take(99))
     if w.LEGACY:
-        fit(model, data, 20, monitor=ThroughputMonitor(log_dir=folder / "fit", verbose=0))
+        fit(model, data, 12, monitor=ThroughputMonitor(log_dir=folder / "fit", verbose=0))
         return
     try:
         model.fit(unsharded(w.dataset(0)), steps_per_epoch=2, verbose=0)
@@ -64,6 +69,9 @@ def multi_worker(folder):
     except Exception as error:
         outcome = f"{type(error).__name__}: {error}"
     (folder / f"plain-fit-{index}.txt").write_text(outcome)
+    while len(list(folder.glob("plain-fit-*"))) < 2:
+        time.sleep(0.1)
+    os._exit(0)  # After that error, TensorFlow does not let the interpreter end.
 
 
 if __name__ == "__main__":

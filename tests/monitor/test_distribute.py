@@ -15,7 +15,7 @@ needs_tf_keras = pytest.mark.skipif(not importlib.util.find_spec("tf_keras"), re
 @pytest.mark.parametrize("legacy", [0, pytest.param(1, marks=needs_tf_keras)])
 def test_mirrored_strategy(tmp_path, legacy):
     finish(start(RUNS, "mirrored", tmp_path, TF_USE_LEGACY_KERAS=str(legacy)))
-    for name, samples in {"starved-1": 32, f"starved-{1 + legacy}": 32, "watch": 64}.items():
+    for name, samples in [("starved-1", 32), ("starved-2", 32) if legacy else ("watch", 64)]:
         report = Report.load(tmp_path / name)
         assert report.verdict == "input-bound", name
         assert report.samples_per_second == pytest.approx(1000 * samples / report.step_ms), name

@@ -101,7 +101,7 @@ def test_changing_shapes_matter_only_if_they_keep_compiling(xla, lengths, found)
     report = fit(model, sequences(lengths))
     assert ("retracing" in problems(report)) == found
     if found:
-        assert report.verdict == "overhead-bound"
+        assert (report.verdict, list(problems(report))) == ("overhead-bound", ["retracing"])
         assert "(4, 3, 2) (4, 1); (4, 4, 2) (4, 1)" in problems(report)["retracing"]
 
 

@@ -70,15 +70,17 @@ def test_the_thread_workers_of_a_pydataset(model):
 
 
 def test_a_python_function_in_a_map(model):
-    def load(x):
-        time.sleep(0.08)  # In the map.
-        return x
-
     def mapped(x, y):
+        def load(x):  # AutoGraph rewrites this too.
+            time.sleep(0.08)  # In the map.
+            return x
+
         return tf.ensure_shape(tf.numpy_function(load, [x], x.dtype), x.shape), y
 
     report = fit(model, tf.data.Dataset.from_tensors((w.X, w.Y)).repeat(12).map(mapped))
+    # The model's own Python function is not the source.
     assert top_line(report) == "time.sleep(0.08)  # In the map."
+    assert {line["file"] for line in report.hot_lines} == {__file__}
 
 
 def test_a_source_that_hands_its_work_to_threads_of_its_own(model):

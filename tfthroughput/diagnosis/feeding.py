@@ -70,10 +70,7 @@ def feeding_advice(run: Measurements, limits: Thresholds) -> Advice:
     source = run.source
     if converter := source.converter:
         if converter.strategy == "serial":
-            text = (
-                f"to_tf_dataset() runs this source on one worker: {converter.reason.rstrip('.')}. "
-                "explain() shows what to change."
-            )
+            text = " ".join(converter.reason.split()) or "The source runs in one piece."
         elif source.cpu_fraction is not None and source.cpu_fraction < limits.cpu_source_fraction:
             text = "The workers mostly wait on I/O: raise workers=, or use faster storage."
         elif converter.workers < run.cores - 1:

@@ -145,10 +145,13 @@ def small_steps(run: Measurements, limits: Thresholds) -> Finding | None:
     times = run.times
     if not run.split or times.steps < limits.enough_steps or run.mode == "watch":
         return None
+    retraces = run.compiles.count >= limits.compiles  # Those steps' compute is in overhead.
     lost = max(times.wait_s, times.callback_s)
     if times.share(lost) >= limits.bound_share and times.per_step(lost) >= limits.noise_s:
         return None
-    if times.compute_s / max(1, times.calls) >= limits.small_call_s:
+    if (times.compute_s + run.compiles.seconds * retraces) / max(
+        1, times.calls
+    ) >= limits.small_call_s:
         return None
     grouped = run.setup.backend != "torch" and times.steps < 32 * times.calls
     return Finding(

@@ -8,6 +8,7 @@ when `fit` raises.
 
 import functools
 import inspect
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -168,7 +169,7 @@ class Attachment:
         name = _enumerator(epochs)
         if name is None or name in vars(epochs):
             return
-        adapter = getattr(epochs, "data_adapter", getattr(epochs, "_adapter", None))
+        adapter: Any = getattr(epochs, "data_adapter", getattr(epochs, "_adapter", None))
         loop.source = _describe_source(adapter)
         loop.wait_for_device = frameworks.read_result
         loop.blocking = not getattr(self._callbacks, f"_async_{hook}", False)
@@ -181,12 +182,15 @@ class Attachment:
         wrap = self._probe(loop, hook)
         enumerate_ = getattr(epochs, name)
         session = self._session
+        # Making a `tf.data` iterator can take seconds under a strategy, and loads nothing.
+        has_hooks = self._backend != "tensorflow" or loop.source.kind == "indexed"
+        floor_s = _EPOCH_FLOOR_S if has_hooks else math.inf
 
         def timed() -> Iterator[tuple]:
             turns, plain, wrapped = enumerate_(), None, None
             advance = functools.partial(next, turns, None)
             # Each epoch's start and end run the source's own code, such as `on_epoch_end`.
-            while turn := loop.wait_for(advance, _EPOCH_FLOOR_S):
+            while turn := loop.wait_for(advance, floor_s):
                 *numbers, iterator = turn
                 if iterator is not plain:
                     plain, wrapped = iterator, session.guard(wrap, iterator)

@@ -75,7 +75,7 @@ class ThroughputMonitor(_Callback):
     @property
     def report(self) -> Report | None:
         """The report on the run so far or on the last one, even if that raised; at first `None`."""
-        return self._session and self._session.report()
+        return self._session.report() if self._session else None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as scikit-learn and the tuners make, has the options and no run."""

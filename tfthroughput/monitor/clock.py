@@ -39,9 +39,9 @@ class StepClock:
         """Whether the model's call returns before its work is done."""
         return self._lag_s > _READY_S
 
-    def switch(self, phase: str, at: float | None = None) -> float:
+    def switch(self, phase: str) -> float:
         """Begins `phase`, and returns the seconds that were booked to the last one."""
-        at = self.now() if at is None else at
+        at = self.now()
         elapsed = at - self.since
         if self._free_at > self.since and self.phase != COMPUTE:
             overlap = min(elapsed, self._free_at - self.since)
@@ -52,9 +52,9 @@ class StepClock:
         self.phase, self.since = phase, at
         return elapsed
 
-    def fetched(self, phase: str, floor_s: float, at: float | None = None) -> None:
+    def fetched(self, phase: str, floor_s: float) -> None:
         """Ends a wait. Its first `floor_s` is what any fetch costs, and is overhead."""
-        fixed = min(floor_s, self.switch(phase, at))
+        fixed = min(floor_s if self.phase == WAIT else 0.0, self.switch(phase))
         self._spent[WAIT] -= fixed
         self._spent[OVERHEAD] += fixed
 

@@ -49,12 +49,10 @@ def on_accelerator(backend: str | None, model: Any = None) -> bool | None:
     if backend == "torch":
         torch = sys.modules["torch"]
         if model is None:
-            others = (
-                getattr(getattr(torch, name, 0), "is_available", 0) for name in ("mps", "xpu")
-            )
-            return torch.cuda.is_initialized() or (
-                None if any(f and f() for f in others) else False
-            )
+            if torch.cuda.is_initialized():
+                return True
+            others = [getattr(torch, name) for name in ("mps", "xpu") if hasattr(torch, name)]
+            return None if any(getattr(kind, "is_available", bool)() for kind in others) else False
         return any(p.device.type != "cpu" for p in model.parameters()) if model.weights else None
     if backend != "tensorflow":
         return None

@@ -81,4 +81,4 @@ class Contention:
             part: (spent := getattr(step, part)) - max(0.0, min(spent - clean, 3 * excess))
             for part, clean, excess in zip(_PARTS, self._clean, self._excess, strict=True)
         }
-        return dataclasses.replace(step, wait_s=step.total_s - sum(kept.values()), **kept)  # type: ignore[arg-type]
+        return dataclasses.replace(step, wait_s=step.total_s - sum(kept.values()), **kept)

@@ -286,6 +286,7 @@ class Loop:
     def pause(self) -> None:
         """Books what has been spent since the last step. Time stops until `resume`."""
         self.drain()
+        self.clock.take_overhead()  # Tidying up is no part of a step.
         if self.steps and self.split:
             self.ledger.add(self._step(self.clock.take(), 0, (), self.memory_bytes))
         self.abandon()

@@ -90,7 +90,7 @@ class Sampler:
                 self._trainer,
                 self._anchor,
                 profile.feed_threads(),
-                waiting=loop.clock.phase == WAIT,
+                in_graph=loop.graph_fetches is not None,
                 states=exact,
             )
             loop.memory_bytes = self._memory.read()

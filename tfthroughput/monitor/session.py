@@ -237,7 +237,7 @@ class Session:
             dataclasses.replace(
                 self.loop.measurements(),
                 mode=self.mode,
-                validation=self.validation and self.validation.measurements(),
+                validation=self.validation.measurements() if self.validation else None,
                 validation_s=self._validation_s,
                 setup=self._setup or Setup(host=frameworks.find_host()[0]),
                 gpus=cards,

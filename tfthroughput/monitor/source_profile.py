@@ -4,7 +4,7 @@ import linecache
 import statistics
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -56,11 +56,15 @@ class SourceProfile:
         self.samples = 0
         self._lock = threading.Lock()
         self._lines: Counter[Line] = Counter()
-        self._seconds: Counter[str] = Counter()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
         self._swings: deque[int] = deque(maxlen=15)
         self._memory: tuple[int, int, int] | None = None  # Step, least, most.
         self._feeds: dict[int, _FeedWork] = {}
         self._polled_at = 0.0
+
+    def _add(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self._seconds[name] += amount
 
     def add_sample(
         self,
@@ -73,16 +77,16 @@ class SourceProfile:
     ) -> None:
         """One look, which stands for `seconds` in which the process used `cpu_s`."""
         with self._lock:
-            self._seconds.update(seen=seconds, process_cpu=cpu_s, busy=seconds * len(sightings))
+            self._add(seen=seconds, process_cpu=cpu_s, busy=seconds * len(sightings))
             if not exact or not sightings:
                 return
             self.samples += 1
-            self._seconds.update(active=seconds, active_cpu=cpu_s)
+            self._add(active=seconds, active_cpu=cpu_s)
             if sightings[0].thread == trainer and len(sightings) == 1:
-                self._seconds.update(inline=seconds)
+                self._add(inline=seconds)
             running = [sighting for sighting in sightings if sighting.running]
             if any(sighting.running is not None for sighting in sightings):
-                self._seconds.update(known=seconds, running=seconds * bool(running))
+                self._add(known=seconds, running=seconds * bool(running))
             for sighting in sightings:
                 self._lines[sighting.line] += seconds  # type: ignore[assignment]
 
@@ -166,8 +170,7 @@ class SourceProfile:
                 if inline and not overlaps and not self.in_background:
                     prefetches = False
                 # Sampling can miss a peak but cannot make one up.
-                swing = statistics.median_high(sorted(self._swings)[-5:] or [0])
-                memory_bytes = swing if swing >= _NOTABLE_BYTES else None
+                memory_bytes = statistics.median_high(sorted(self._swings)[-5:] or [0])
             if feed := self._feed():
                 status = feed.status
                 lines.update(+feed.lines)
@@ -184,7 +187,7 @@ class SourceProfile:
             hot_lines=_hot_lines(lines),
             busy_s=busy_s,
             cpu_fraction=cpu_fraction,
-            memory_bytes=memory_bytes,
+            memory_bytes=memory_bytes if (memory_bytes or 0) >= _NOTABLE_BYTES else None,
             batch_bytes=known.batch_bytes,
             converter=converter,
         )

@@ -1,5 +1,6 @@
 """Looks at this process's threads and says which of them run the user's source, and where."""
 
+import contextlib
 import functools
 import gc
 import inspect
@@ -26,6 +27,7 @@ _MACHINERY = re.compile(
     r"keras/src/(?!legacy/preprocessing)\w+|tf_keras/src/(?!preprocessing)\w+)[/.]"
 )
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_LOOKING = threading.RLock()
 _COMPILERS = {"_create_concrete_function", "backend_compile", "backend_compile_and_load"}
 
 
@@ -54,7 +56,7 @@ class Look(NamedTuple):
 class _Stack(NamedTuple):
     line: Line | None
     feeds: bool
-    calls_python: bool
+    mapped: CodeType | None  # The user's function that a TensorFlow operation has called.
     blocked: bool
 
 
@@ -72,6 +74,23 @@ def _classify(path: str) -> _File:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def _autograph_origin(path: str, number: int) -> Line:
+    with contextlib.suppress(KeyError, AttributeError, RuntimeError):
+        cache = sys.modules["tensorflow.python.autograph.impl.api"]._TRANSPILER._cache._cache
+        for factories in list(cache.values()):
+            for factory in list(factories.values()):
+                if origin := factory.source_map.get((path, number)):
+                    return origin.loc.filename, origin.loc.lineno
+    return path, number
+
+
+def _origin(path: str, number: int | None) -> Line:
+    """A function that is defined inside a `map` function runs as TensorFlow's rewritten copy."""
+    rewritten = "__autograph_generated_file" in path
+    return _autograph_origin(path, number or 0) if rewritten else (path, number or 0)
+
+
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
@@ -80,40 +99,56 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _read(frames: list[FrameType]) -> _Stack:
     """The innermost line of the user's or, failing that, of an installed loader."""
-    files = [_classify(frame.f_code.co_filename) for frame in frames]
+    lines = [_origin(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
+    files = [_classify(path) for path, _ in lines]
     loader = next((file.package for file in reversed(files) if file.package), None)
     line = None
-    for frame, file in zip(frames, files, strict=True):
-        if frame.f_lineno and (file.is_users or (not line and loader and file.package == loader)):
-            line = (frame.f_code.co_filename, frame.f_lineno)
+    for place, file in zip(lines, files, strict=True):
+        if place[1] and (file.is_users or (not line and loader and file.package == loader)):
+            line = place
             if file.is_users:
                 break
+    mapped = None
+    if any(file.calls_python for file in files):
+        pairs = zip(reversed(frames), reversed(files), strict=True)
+        mapped = next((f.f_code for f, file in pairs if file.is_users or file.package), None)
     return _Stack(
         line,
         feeds=any(file.feeds for file in files),
-        calls_python=any(file.calls_python for file in files),
+        mapped=mapped,
         blocked=bool(files) and files[0].blocks,
     )
 
 
-def _threads() -> tuple[dict[int, FrameType], dict[int, int]]:
-    """Each thread's innermost frame and, on Linux, its CPU clock."""
-    # Python 3.11 can deadlock if it collects garbage inside `_current_frames`.
-    paused = sys.version_info < (3, 12) and gc.isenabled()
-    if paused:
-        gc.disable()
-    try:
-        if sys.platform != "linux":
-            return sys._current_frames(), {}
-        # Asking for the clock of a thread that has ended is undefined. These iterators run in C,
-        # in one call, so the GIL is held from the listing of the threads to the last answer.
-        listing, again = tee(starmap(sys._current_frames, [()]))
-        idents, keys = tee(chain.from_iterable(listing))
-        clocks = dict(zip(keys, map(time.pthread_getcpuclockid, idents), strict=True))
-        return next(again), clocks
-    finally:
+def _snapshot() -> tuple[dict[int, FrameType], dict[int, int]]:
+    if sys.platform != "linux":
+        return sys._current_frames(), {}
+    # Asking for the clock of a thread that has ended is undefined. These iterators run in C, in
+    # one call, so the GIL is held from the listing of the threads to the last answer.
+    listing, again = tee(starmap(sys._current_frames, [()]))
+    idents, keys = tee(chain.from_iterable(listing))
+    clocks = dict(zip(keys, map(time.pthread_getcpuclockid, idents), strict=True))
+    return next(again), clocks
+
+
+def _threads() -> tuple[dict[int, list[FrameType]], dict[int, int]]:
+    """Each thread's frames, innermost first, and on Linux its CPU clock.
+
+    Python 3.11 makes frame objects on demand, and may collect garbage as it does. That can let the
+    other thread run on and free the frame, or deadlock, so the collector is held off meanwhile.
+    """
+    with _LOOKING:
+        paused = sys.version_info < (3, 12) and gc.isenabled()
         if paused:
-            gc.enable()
+            gc.disable()
+        try:
+            tops, clocks = _snapshot()
+            # A frame of this call that held its own stack would keep every frame in a cycle.
+            del tops[threading.get_ident()]
+            return {ident: list(_frames(top)) for ident, top in tops.items()}, clocks
+        finally:
+            if paused:
+                gc.enable()
 
 
 class Stacks:
@@ -127,6 +162,7 @@ class Stacks:
         self._fetch = fetch
         self._helpers: set[int] = set()
         self._has_feeder = False
+        self._mapped: set[CodeType] = set()
         self._stat_files: dict[int, int] = {}
 
     def close(self) -> None:
@@ -153,7 +189,7 @@ class Stacks:
         anchor: FrameType | None,
         sources: Collection[int],
         *,
-        waiting: bool,
+        in_graph: bool,
         states: bool,
     ) -> Look:
         """Looks once.
@@ -162,23 +198,26 @@ class Stacks:
             trainer: The training thread.
             anchor: A frame to look for in its stack.
             sources: Threads that are known to run the source.
-            waiting: Whether the model is known to be idle.
+            in_graph: Whether the fetches are made inside the model's graph.
             states: Whether to find out which threads want a core.
         """
         tops, clocks = _threads()
-        tops.pop(threading.get_ident(), None)
-        own = list(_frames(tops.pop(trainer, None)))
+        own = tops.pop(trainer, [])
         codes = [frame.f_code for frame in own]
-        stacks = {ident: _read(list(_frames(top))) for ident, top in tops.items()}
+        stacks = {ident: _read(frames) for ident, frames in tops.items()}
         stacks = {ident: stack for ident, stack in stacks.items() if stack.line}
         self._helpers &= tops.keys()
         self._has_feeder = self._has_feeder or any(stack.feeds for stack in stacks.values())
-        # `numpy_function` serves a dataset's `map` and a model's layer alike.
-        in_dataset = waiting or not self._has_feeder
+        # `numpy_function` serves a dataset's `map` and a model's layer alike. What runs during a
+        # fetch is the dataset's; in a graph that cannot be seen, and it is the last resort.
+        if self._fetch in codes or (in_graph and not self._has_feeder and not sources):
+            self._mapped.update(stack.mapped for stack in stacks.values() if stack.mapped)
+        elif in_graph:
+            self._mapped.clear()
         found = {
             ident: stack
             for ident, stack in stacks.items()
-            if stack.feeds or ident in sources or (stack.calls_python and in_dataset)
+            if stack.feeds or ident in sources or stack.mapped in self._mapped
         }
         if self._fetch in codes and (stack := _read(own[: codes.index(self._fetch)])).line:
             found[trainer] = stack
@@ -211,4 +250,6 @@ def _may_hold(stack: list[FrameType], anchor: FrameType) -> bool:
 
 def is_on_stack(anchor: FrameType, thread: int) -> bool:
     """False only if the function of `anchor` has surely been left."""
-    return _may_hold(list(_frames(_threads()[0].get(thread))), anchor)
+    if thread == threading.get_ident():
+        return anchor in _frames(sys._getframe())
+    return _may_hold(_threads()[0].get(thread, []), anchor)

@@ -5,11 +5,12 @@ into a graph, it adds two timestamps and the batch's shapes, which it keeps in a
 Either way Keras runs its own step function, on the same batches.
 """
 
+import contextlib
 import functools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from tfthroughput.monitor.batches import Batch, is_per_replica
+from tfthroughput.monitor.clock import COMPUTE, OVERHEAD
 from tfthroughput.monitor.loop import PASS_FLOOR_S, GraphFetch, Loop, TimedIterator
 
 EAGER_FLOOR_S = 0.001
@@ -60,12 +62,46 @@ def _after(operation: Any, value: Any) -> Any:
     return tf.nest.map_structure(delayed, value, expand_composites=True)
 
 
-def _stamped(get: Callable[[], Any], log: Any, *, optional: bool) -> Any:
+@contextlib.contextmanager
+def _on_local_data(iterator: Any, notify: Callable[[Any], None]) -> Iterator[None]:
+    """Calls `notify` when this host has its own share of a batch.
+
+    The rest of a distributed fetch pads the shares, and has the hosts vote on whether any has run
+    out. Counting that as data wait would make every host look as starved as the slowest.
+    """
+    last = getattr(iterator, "_iterators", [None])[-1]
+    if last is None or not hasattr(last, "get_next_as_optional_list"):
+        yield
+        return
+    get = last.get_next_as_optional_list
+
+    def noted() -> Any:
+        notify(shares := get())
+        return shares
+
+    last.get_next_as_optional_list = noted
+    try:
+        yield
+    finally:
+        del last.get_next_as_optional_list
+
+
+def fetch_locally(iterator: Any, get: Callable[[], Any], loop: Loop) -> Any:
+    """Calls `get`. What follows this host's data is overhead, or waiting for other hosts."""
+    extended = getattr(getattr(iterator, "_strategy", None), "extended", None)
+    phase = COMPUTE if getattr(extended, "_in_multi_worker_mode", bool)() else OVERHEAD
+    with _on_local_data(iterator, lambda _: loop.clock.fetched(phase, 2 * EAGER_FLOOR_S)):
+        return get()
+
+
+def _stamped(iterator: Any, get: Callable[[], Any], log: Any, *, optional: bool) -> Any:
+    local: list[Any] = []
     with tf.device("CPU:0"):
         asked = tf.timestamp()
-    with tf.control_dependencies([asked]):
+    with tf.control_dependencies([asked]), _on_local_data(iterator, local.append):
         value = get()
-    tensors = [t for t in tf.nest.flatten(value, expand_composites=True) if tf.is_tensor(t)]
+    parts = tf.nest.flatten(local or value, expand_composites=True)
+    tensors = [part for part in parts if tf.is_tensor(part)]
     with tf.device("CPU:0"), tf.control_dependencies(tensors):
         arrived = tf.timestamp()
     if optional:
@@ -132,8 +168,8 @@ class _Iterator(tf.data.Iterator, tf.__internal__.CompositeTensor):
 
     def _get(self, get: Callable[[], Any], *, optional: bool = False) -> Any:
         if not tf.executing_eagerly():
-            return _stamped(get, _log(*self._spec._log_key), optional=optional)
-        return self._probe.fetch(get, optional=optional) if self._probe else get()
+            return _stamped(self.iterator, get, _log(*self._spec._log_key), optional=optional)
+        return self._probe.fetch(self.iterator, get, optional=optional) if self._probe else get()
 
     @tf.autograph.experimental.do_not_convert
     def __next__(self) -> Any:
@@ -177,11 +213,11 @@ class TensorFlowProbe:
         loop.most_backlog = self._calls_kept
         return _Iterator(iterator, _Spec(iterator._type_spec, self._log_key), self)
 
-    def fetch(self, get: Callable[[], Any], *, optional: bool) -> Any:
+    def fetch(self, iterator: Any, get: Callable[[], Any], *, optional: bool) -> Any:
         loop = self._loop
         loop.graph_fetches = None
         floor_s, self._extra_s = EAGER_FLOOR_S + self._extra_s, 0.0
-        value = loop.wait_for(get, floor_s)
+        value = loop.wait_for(lambda: fetch_locally(iterator, get, loop), floor_s)
         if not optional or value.has_value():
             loop.received(value.get_value() if optional else value)
         return value

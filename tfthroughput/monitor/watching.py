@@ -1,13 +1,14 @@
 """The monitor for a hand-written loop."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from tfthroughput.diagnosis import Report
 from tfthroughput.monitor import frameworks
-from tfthroughput.monitor.loop import TimedIterator
+from tfthroughput.monitor.loop import Loop, TimedIterator
 from tfthroughput.monitor.outputs import Console, LogDir, check_log_dir
 from tfthroughput.monitor.session import Session
 
@@ -51,6 +52,14 @@ def _step_ends(session: Session) -> None:
     session.step_ended()
 
 
+def _fetcher(iterator: Iterator[T], loop: Loop) -> Callable[[], T]:
+    if not type(iterator).__module__.startswith("tensorflow.python.distribute"):
+        return iterator.__next__
+    from tfthroughput.monitor.tensorflow_probe import fetch_locally
+
+    return functools.partial(fetch_locally, iterator, iterator.__next__, loop)
+
+
 def _one_pass(source: Any, session: Session) -> Generator[Any, None, None]:
     """Not a method: a `Watch` that is dropped must be freed at once, which ends its pass."""
     if (tf := sys.modules.get("tensorflow")) and tf.inside_function():
@@ -63,9 +72,10 @@ def _one_pass(source: Any, session: Session) -> Generator[Any, None, None]:
     epoch = loop.epochs
     try:
         start = functools.partial(iter if _is_iterable(source) else _Calls, source)
-        floor_s = _DATASET_FLOOR_S if loop.source.kind == "tf.data" else _PYTHON_FLOOR_S
-        iterator = loop.wait_for(start, _START_FLOOR_S)
-        for batch in TimedIterator(iterator.__next__, loop, floor_s):
+        is_dataset = loop.source.kind == "tf.data"  # Making its iterator loads nothing.
+        floor_s = _DATASET_FLOOR_S if is_dataset else _PYTHON_FLOOR_S
+        iterator: Any = loop.wait_for(start, math.inf if is_dataset else _START_FLOOR_S)
+        for batch in TimedIterator(_fetcher(iterator, loop), loop, floor_s):
             loop.call_begins()
             yield batch
             if loop.epochs != epoch:
