@@ -187,6 +187,15 @@ def host(name, wait):
     return {"host": name, "step_ms": 100, **shares}
 
 
+def log_bursts(folder):
+    with EventWriter(folder) as writer:
+        for step in range(1, 401):
+            ms = 190 if step % 2 else 10
+            writer.scalars(
+                step, {"throughput/step_ms": ms, "throughput/samples_per_second": 8000 / ms}
+            )
+
+
 def test_it_follows_a_folder_from_empty_to_damaged(tmp_path, page):
     with tensorboard(tmp_path) as url:
         frame = open_tab(page, url)
@@ -200,14 +209,15 @@ def test_it_follows_a_folder_from_empty_to_damaged(tmp_path, page):
 
         log_run(tmp_path / MARKUP, 20, summary="Later")
         shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "sample")
+        log_bursts(tmp_path / "bursts")
         log_run(tmp_path / "newer", 5, schema=99)
         log_run(tmp_path / "cut", 5)
         (cut,) = (tmp_path / "cut").iterdir()
         cut.write_bytes(cut.read_bytes()[:-20] + b"\xff" * 99)
         for name, wait in (("worker-0", 0.01), ("worker-1", 0.6)):
             log_run(tmp_path / "cluster" / name, 5, **host(name, wait))
-        until(lambda: len(get_json(f"{url}data/plugin/tfthroughput/data")["names"]) == 6)
-        expect(frame.locator("select.first option")).to_have_count(6)
+        until(lambda: len(get_json(f"{url}data/plugin/tfthroughput/data")["names"]) == 7)
+        expect(frame.locator("select.first option")).to_have_count(7)
 
         for run, where, words in [
             (MARKUP, ".headline", "Later"),
@@ -218,4 +228,9 @@ def test_it_follows_a_folder_from_empty_to_damaged(tmp_path, page):
         ]:
             frame.select_option("select.first", run)
             expect(frame.locator(where).first).to_contain_text(words)
+
+        frame.select_option("select.first", "bursts")
+        expect(frame.locator("article h2")).to_have_text(["bursts"])
+        assert traces(frame, "rate")["Samples/s"][1] == pytest.approx([80] * 41)
+        assert traces(frame, "step")["Step"][1] == pytest.approx([100] * 41)
     expect(frame.locator(".error")).to_contain_text("Trying again")

@@ -80,12 +80,12 @@ def _install_driver(machine: Machine) -> str:
 
 def _driver_cause(machine: Machine) -> Cause:
     code, clause = machine.driver_failure or ("no-card", "the NVIDIA driver lists no GPU")
-    passthrough = "Start the container with the GPU passed in: `docker run --gpus all ...`."
+    passthrough = "Start the container with the GPU passed in: `docker run --gpus all`."
     if code in ("no-card", "no-driver", "driver-not-loaded") and not machine.card_on_bus:
         fix = "Training runs on the CPU."
         if machine.system != "Darwin":
             remedy = passthrough if machine.in_container else _install_driver(machine)
-            fix += f" If this machine does have one: {remedy[0].lower()}{remedy[1:]}"
+            fix += f" If this machine does have one, {remedy[0].lower()}{remedy[1:]}"
         return Cause("no-gpu", f"There is no NVIDIA GPU to use: {clause}.", fix, card_present=False)
     if machine.in_container and code in ("no-card", "no-driver"):
         message = "The host has an NVIDIA GPU, but this container cannot reach it."

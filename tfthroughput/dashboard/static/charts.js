@@ -2,6 +2,7 @@
 // Plotly reads its labels as markup, so it is given no text from a log.
 
 import { element, fill } from "./dom.js";
+import { smoothed, stepRange } from "./series.js";
 
 export const PARTS = [
   { key: "compute", label: "Compute" },
@@ -77,16 +78,16 @@ const CHARTS = {
   },
 };
 
-/** The highest value that each chart has to show for any of these runs. */
-export function ceilings(runs) {
-  const highest = (kind, { series }) =>
+/** The highest value that each chart has to show for any of these sets of series. */
+export function ceilings(sets) {
+  const values = (kind, series) =>
     kind === "step"
       ? (series["throughput/step_ms"]?.values ?? [])
       : CHARTS[kind].traces(series).flatMap((trace) => trace.y);
   return Object.fromEntries(
     Object.entries(CHARTS).map(([kind, { top }]) => [
       kind,
-      top ?? Math.max(0, ...runs.flatMap((run) => highest(kind, run))),
+      top ?? Math.max(0, ...sets.flatMap((series) => values(kind, series))),
     ]),
   );
 }
@@ -110,11 +111,11 @@ export class Charts {
     this.node = element("section.charts", [...this.#figures.values()].map(({ node }) => node));
   }
 
-  async draw(series, tops) {
-    this.#latest = [series, tops];
-    const steps = Object.values(series).flatMap(({ steps }) => [steps[0], steps.at(-1)]);
-    const [first, last] = [Math.min(...steps), Math.max(...steps)];
-    const range = this.#zoom ?? (first < last ? [first, last] : [first - 1, last + 1]);
+  async draw(logged, sharedTops) {
+    this.#latest = [logged, sharedTops];
+    const range = this.#zoom ?? stepRange(logged);
+    const series = smoothed(logged, range);
+    const tops = this.#zoom ? ceilings([series]) : sharedTops;
     for (const [kind, { node, plot, legend }] of this.#figures) {
       const traces = CHARTS[kind].traces(series);
       node.hidden = !traces.length;

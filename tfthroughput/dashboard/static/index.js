@@ -3,6 +3,7 @@
 import { ceilings } from "./charts.js";
 import { element, fill } from "./dom.js";
 import { RunView } from "./run.js";
+import { smoothed } from "./series.js";
 
 const POLL_MS = 3000;
 
@@ -118,7 +119,7 @@ class Page {
       fill(this.#error, "The charts need the plotly package: pip install plotly");
     } else if (innerWidth) {
       const { runs } = this.#data;
-      const tops = ceilings(runs);
+      const tops = ceilings(runs.map((run) => smoothed(run.series)));
       for (const run of runs) await this.#views.get(run.name)?.charts.draw(run.series, tops);
     }
   }

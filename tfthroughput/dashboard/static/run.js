@@ -99,13 +99,15 @@ function hotLines({ hot_lines: lines, source_cpu_fraction: cpu }) {
 
 function hotLine({ share, place, file, source }) {
   const where = element("td.place", place);
+  const code = element("td.source", element("code", source));
   where.title = file;
+  code.title = source;
   return element(
     "tr",
     element("td.share", percent(share)),
     element("td.meter", element("div", bar(share, "data_wait"))),
     where,
-    element("td.source", element("code", source)),
+    code,
   );
 }
 
