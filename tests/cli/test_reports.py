@@ -157,3 +157,8 @@ def test_reading_reports_loads_no_framework(tmp_path):
 def test_a_narrow_encoding_does_not_stop_a_report(tmp_path):
     done = tfthroughput("report", save(tmp_path / "数据"), PYTHONIOENCODING="ascii")
     assert (done.returncode, done.stdout.startswith("The verdict on \\u6570")) == (0, True)
+
+
+def test_the_demo_refuses_a_missing_folder_in_one_line(cli, tmp_path):
+    code, _, err = cli("demo", "--images", tmp_path / "absent", "--log-dir", tmp_path / "logs")
+    assert (code, err.count("\n"), "absent" in err) == (2, 1, True)

@@ -119,7 +119,7 @@ def check_values(frame, logs):
     assert np.median(waits) > 30
     assert set(traces(left, "utilisation")["GPU 0"][1]) == {23}
     assert traces(left, "memory")["GPU 0 reserved"][1][0] == pytest.approx(6 * GIB / 1e9)
-    assert traces(right, "workers")["Busy"][1][-1] > 10
+    assert 10 < max(traces(right, "workers")["Busy"][1]) <= 100.001
 
 
 def test_before_and_after_in_both_themes(logs, page):
