@@ -6,6 +6,7 @@ The reference is 1 - (step time fed from memory / step time as given).
     KERAS_BACKEND=jax python benchmarks/monitor_accuracy.py
 """
 
+import statistics
 import sys
 import time
 
@@ -58,7 +59,7 @@ def main(names):
         make_model, make_source, method = CASES[name]
         model = make_model()
         run(model, make_source(0), method, w.Stopwatch(), steps=8)
-        fed_s = step_s(model, make_source(0), method)
+        fed_s = statistics.median(step_s(model, make_source(0), method) for _ in range(3))
         # A source that takes turns with the model costs its whole time; one that overlaps, less.
         overlaps = (
             step_s(model, make_source(fed_s / 2), method) < 1.3 * fed_s or name == "pure-python"

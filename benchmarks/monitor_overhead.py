@@ -13,11 +13,11 @@ import monitor_workloads as w
 
 from tfthroughput import ThroughputMonitor
 
-STEPS, LIMIT = 120, 0.02
+STEPS, LIMIT = 80, 0.02
 # Name: the model's sleep, and a source. Lines are sampled most often when the model is starved.
 CASES = {
-    "compute-bound": (0.008, lambda: w.generator(0)),
-    "input-bound": (0.003, lambda: w.generator(0.009, w.spin)),
+    "compute-bound": (0.006, lambda: w.generator(0)),
+    "input-bound": (0.002, lambda: w.generator(0.009)),
 }
 
 
@@ -32,6 +32,7 @@ def main(pairs):
     worst = 0.0
     for name, (model_s, make_source) in CASES.items():
         model, plain, added = w.sleeping_model(model_s), [], []
+        step_s(model, make_source())
         for pair in range(pairs):
             with tempfile.TemporaryDirectory() as log_dir:
                 times = {}

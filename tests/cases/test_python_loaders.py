@@ -67,7 +67,8 @@ def test_colour_jitter_in_a_generator(tmp_path, on_gpu):
     assert plain.source_cpu_fraction > 0.7
     assert "to_tf_dataset()" in plain.next_step or machine.usable_cores() == 1
 
-    assert explain(detector_batches(list(paths), 3)).strategy == "rewritten"
+    plan = explain(detector_batches(list(paths), 3))
+    assert plan.strategy == "rewritten", plan.reason
     converted = fit(model, to_tf_dataset(detector_batches(list(paths), 3), workers=2), 24)
     assert (converted.converter["strategy"], converted.converter["workers"]) == ("rewritten", 2)
     assert converted.converter["busy_fraction"] > 0.3

@@ -77,6 +77,8 @@ class Sampler:
         interval_s = _LONGEST_INTERVAL_S
         if exact or not loop.calls:  # Each sample tells less than the one before.
             interval_s = min(interval_s, _SHORTEST_INTERVAL_S * (1 + profile.samples / 30))
+        if profile.gil_pressure > 0.15:  # Hurrying often would hide what the source costs.
+            interval_s = max(interval_s, _LONGEST_INTERVAL_S / 2)
         due = time.perf_counter() + interval_s * self._random.uniform(0.5, 1.5)
         wake = due - _LEAD_S if exact else due
         if self._stop.wait(wake - time.perf_counter()):
