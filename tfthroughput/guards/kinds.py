@@ -34,6 +34,14 @@ def is_image_iterator(kind: type) -> bool:
     )
 
 
+def image_iterator_methods(kind: type) -> dict[str, types.FunctionType]:
+    """For `ImageDataGenerator` and its iterators' base class: the library code that is split."""
+    if kind.__name__ not in ("Iterator", "ImageDataGenerator") or "preproc" not in kind.__module__:
+        return {}
+    members = vars(sys.modules[kind.__module__].Iterator)
+    return {name: members[name] for name in ("__next__", "__getitem__", "next") if name in members}
+
+
 def contents_of(cell: types.CellType) -> list[Any]:
     try:
         return [cell.cell_contents]

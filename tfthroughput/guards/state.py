@@ -33,6 +33,7 @@ from tfthroughput.guards.kinds import (
     LOCKS,
     contents_of,
     function_of,
+    image_iterator_methods,
     is_image_iterator,
     is_read_only_hdf5,
     is_standard_stream,
@@ -382,9 +383,8 @@ class Walk:
         for base in kind.__mro__:
             if is_library(base.__module__):
                 self.libraries.add(base.__module__.partition(".")[0])
-                if is_image_iterator(base):
-                    for name in {"__next__", "__getitem__", "next"} & set(vars(base)):
-                        self.functions[name].append(vars(base)[name])
+                for name, method in image_iterator_methods(base).items():
+                    self.functions[name].append(method)
                 continue
             inherited = {n for b in kind.__mro__ if is_library(b.__module__) for n in vars(b)}
             for name, member in vars(base).items():

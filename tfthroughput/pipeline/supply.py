@@ -29,6 +29,7 @@ from tfthroughput.workers.messages import Job
 from tfthroughput.workers.split_run import Progress, SplitRun
 from tfthroughput.workers.task_runs import StateChanged, read_shards
 
+_LIGHT = "Its turns are so quick that handing them out would cost more: one process does them all."
 _STAYS_HERE = "Have the source create that itself, or move the costly work to `map_fn`."
 
 
@@ -134,8 +135,8 @@ class Supply:
         self._call_hook("on_epoch_end", number)
 
     def note_serial(self, refusal: Refusal | None) -> None:
-        if refusal and self.plan.strategy != "serial":
-            self._set_plan(serial_plan(refusal))
+        if self.plan.strategy != "serial":
+            self._set_plan(serial_plan(refusal) if refusal else replace(self.plan, reason=_LIGHT))
 
     def blocks(self, number: int, capture: Capture | None, progress: Progress) -> Stream:
         """This host's elements of pass `number`."""

@@ -2,7 +2,7 @@
 
 import ast
 import linecache
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 
@@ -12,7 +12,7 @@ from tfthroughput.rewrite.emit import Emitter, Site
 from tfthroughput.rewrite.flow import Flow, Node, is_endless
 from tfthroughput.rewrite.normalise import contains, is_yield, template
 from tfthroughput.rewrite.program import Function, Program, yield_weight
-from tfthroughput.rewrite.slicing import WHOLE, Slicer, lasting_writes, whole_cost
+from tfthroughput.rewrite.slicing import THIN, WHOLE, Slice, Slicer, lasting_writes, whole_cost
 from tfthroughput.rewrite.split import Block, Splitter
 from tfthroughput.rewrite.text import CodeKey, Refusal, key_of, nested_code
 from tfthroughput.usercode import is_own_file
@@ -77,9 +77,11 @@ def rewrite(
                 _Option(function, body, flow, Splitter(flow, body, function.outer_names))
             )
     refusals = [f.refusal for f in hosts if f.refusal and (f.is_generator or f.code is root)]
-    best = max(options, key=lambda option: option.gain, default=None)
-    dearest = max(options, key=_load, default=None)
-    if best is None or dearest is None or best.gain <= _load(dearest) / 20:
+    # A split must save a fair part of its own function, and not be a sideshow in the program.
+    least = min(calls.UNKNOWN / 10, max(map(_load, options), default=0.0) / 20)
+    useful = [option for option in options if option.gain > max(least, _load(option) / 20)]
+    best = max(useful, key=lambda option: option.gain, default=None)
+    if best is None:
         raise refusals[0] if refusals else _obstacle(options)
     if refusals and is_own_file(best.function.code.co_filename):
         raise refusals[0]
@@ -188,6 +190,15 @@ def _only_for_tail(option: _Option, names: set[str]) -> frozenset[str]:
     return frozenset(written - names - inner - {""})
 
 
+def _stepped(function: Function, nodes: Iterable[Node], kept: Slice) -> list[Function]:
+    """The functions that the thin forms of these statements may call."""
+    found = []
+    for node in sorted(nodes, key=lambda node: node.index):
+        for step in node.effects.steps if kept.get(node) == THIN else []:
+            found += function.functions_for(step.func) or function.program.iterators
+    return found
+
+
 def _emit(option: _Option) -> Rewrite:
     host, flow, kept = option.function, option.flow, option.splitter.kept
     blocks = option.splitter.blocks
@@ -195,21 +206,24 @@ def _emit(option: _Option) -> Rewrite:
     inside = {node for block in blocks for node in block.nodes}
     listing = _listing(host, flow, kept, inside)
     one_per_turn = _is_one_per_turn(flow, blocks, sites, kept, host)
+    waiting = _stepped(host, inside, kept)
     by_start = {b.statements[0]: (n, b.statements, sites[n]) for n, b in enumerate(blocks)}
     body = Emitter(flow, host, kept, by_start).body(option.body)
     body = template("try: BODY\nfinally: _tft.finish()", option.body[0], BODY=body)
     assert host.text
     patches = {key_of(host.code): host.text.compile([*host.declarations, *body])}
     lasting = {}
-    steps = any(node.effects.steps and kept.get(node) != WHOLE for node in inside)
-    for helper in _reached([host])[1:] if steps else []:
-        is_stateful = helper.summary.writes or helper in host.program.iterators
-        if is_stateful and (analysis := helper.analyse()) and helper.text:
+    for helper in waiting:
+        if key_of(helper.code) not in patches and (analysis := helper.analyse()) and helper.text:
             body, helper_flow = analysis
             thin, names = helper.thin(helper_flow)
-            if not is_own_file(helper.code.co_filename):
-                listing += _listing(helper, helper_flow, thin, set(helper_flow.nodes))
+            listing += _listing(helper, helper_flow, thin, set(helper_flow.nodes))
+            waiting += _stepped(helper, helper_flow.nodes, thin)
             body = Emitter(helper_flow, helper, thin, {}).body(body) or [ast.Pass()]
+            if helper not in host.program.iterators:
+                text = "if _tft.is_stepped(): SPLIT\nelse: PLAIN"
+                plain = helper.text.body(declarations=False)
+                body = template(text, helper.text.tree, SPLIT=body, PLAIN=plain)
             code = patches[key_of(helper.code)] = helper.text.compile([*helper.declarations, *body])
             lasting[code.co_filename, code.co_firstlineno] = frozenset(names)
     turn_cost = option.splitter.gain / max(block.nodes[0].weight for block in blocks)
@@ -219,7 +233,7 @@ def _emit(option: _Option) -> Rewrite:
 
 
 def _is_one_per_turn(
-    flow: Flow, blocks: list[Block], sites: tuple[Site, ...], kept: dict[Node, int], host: Function
+    flow: Flow, blocks: list[Block], sites: tuple[Site, ...], kept: Slice, host: Function
 ) -> bool:
     start = blocks[0].nodes[0]
     skipped = [node for node in flow.nodes if node not in kept and node not in blocks[0].nodes]
@@ -234,7 +248,7 @@ def _is_one_per_turn(
 
 
 def _listing(
-    function: Function, flow: Flow, kept: dict[Node, int], inside: set[Node]
+    function: Function, flow: Flow, kept: Slice, inside: set[Node]
 ) -> tuple[tuple[str, str, int, str], ...]:
     file = function.code.co_filename
     if is_own_file(file):

@@ -170,8 +170,9 @@ class Emitter:
             return template("yield", statement)
         if isinstance(statement, ast.Return):
             return template("return", statement)
+        keeps_result = is_fetch(node)
         steps = self._steps(statement, node.effects)
-        if is_fetch(node):
+        if keeps_result:
             return [copy.deepcopy(statement)]
         thin: list[ast.stmt] = [ast.copy_location(ast.Expr(step), statement) for step in steps]
         if (call := appended(statement)) and call not in node.effects.steps:

@@ -11,7 +11,13 @@ from typing import Any
 from tfthroughput.rewrite import calls
 from tfthroughput.rewrite.effects import STREAM, Effects, Summary, path_of, root_of
 from tfthroughput.rewrite.flow import Flow
-from tfthroughput.rewrite.normalise import Normaliser, is_yield, name_of, own_nodes, spell_out_indexing
+from tfthroughput.rewrite.normalise import (
+    Normaliser,
+    is_yield,
+    name_of,
+    own_nodes,
+    spell_out_indexing,
+)
 from tfthroughput.rewrite.slicing import Slice, cost, lasting_writes, thin_slice, whole_cost
 from tfthroughput.rewrite.text import Refusal, Text, nested_code
 from tfthroughput.usercode import is_library
@@ -124,7 +130,8 @@ class Function:
     def is_module(self, name: str) -> bool:
         return name not in self._locals and isinstance(self.namespace.get(name), ModuleType)
 
-    def callees(self, function: ast.expr) -> list[Summary]:
+    def functions_for(self, function: ast.expr) -> list["Function"]:
+        """The user's functions that calling this expression may run."""
         path, name = path_of(function) or "", name_of(function)
         if isinstance(function, ast.Name):
             value = self.namespace.get(name, getattr(builtins, name, None))
@@ -138,6 +145,10 @@ class Function:
         if isinstance(function, ast.Attribute) and root_of(path or "_") != "self":
             is_common = name in calls.CHEAP and not self.is_module(root_of(path or "_"))
             found = [f for f in found if not is_common or (f.is_method and name not in calls.INERT)]
+        return found
+
+    def callees(self, function: ast.expr) -> list[Summary]:
+        found = self.functions_for(function)
         self.called.update(found)
         return [Summary(calls.TINY, calls.TINY) if f.is_generator else f.summary for f in found]
 

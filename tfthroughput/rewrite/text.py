@@ -138,8 +138,18 @@ class Text:
         instrumented = any(name.startswith("@py") for name in self.code.co_names)
         return instrumented or _instructions(fresh) == _instructions(self.code)
 
-    def body(self) -> list[ast.stmt]:
-        return copy.deepcopy(self.tree.body)
+    def body(self, declarations: bool = True) -> list[ast.stmt]:
+        """A copy of the statements, with or without their `global` and `nonlocal` lines."""
+
+        class Undeclare(ast.NodeTransformer):
+            def visit(self, node: ast.AST) -> ast.AST:
+                if isinstance(node, ast.Global | ast.Nonlocal):
+                    return ast.copy_location(ast.Pass(), node)
+                is_scope = isinstance(node, ast.FunctionDef | ast.ClassDef)
+                return node if is_scope else self.generic_visit(node)
+
+        body = copy.deepcopy(self.tree.body)
+        return body if declarations else [Undeclare().visit(node) for node in body]  # type: ignore[misc]
 
     def compile(self, body: list[ast.stmt]) -> CodeType:
         """The function's code with another body, and the same closure and line numbers."""

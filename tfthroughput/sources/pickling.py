@@ -5,11 +5,13 @@ the memory behind views. It copies locks, unstarted generators and files open fo
 refuses whatever something else in the process may go on changing.
 """
 
+import builtins
 import functools
 import importlib
 import io
 import marshal
 import os
+import pickle
 import queue
 import random
 import sys
@@ -123,6 +125,7 @@ class SourcePickler(cloudpickle.Pickler):
         super().__init__(file, protocol=5)
         self._share = share
         self._stand_ins: dict[int, Any] = {}
+        self._names: dict[str, bytes] = {}
         self.modules: dict[str, str | None] = {}
         self.definitions: list[Any] = []
         self._by_value: list[types.ModuleType] = []
@@ -138,6 +141,8 @@ class SourcePickler(cloudpickle.Pickler):
         return self._stand_ins.setdefault(id(namespace), Namespace(namespace))
 
     def persistent_id(self, value: Any) -> Any:
+        if type(value) is str and value.isidentifier():  # Old code tests `mode is "train"`.
+            return self._names.setdefault(value, value.encode())
         if type(value) is list or type(value) is dict:
             if len(value) >= large.LONG and id(value) not in self._stand_ins:
                 watch = _Watch(value) if large.is_worth_watching(value) else None
@@ -226,6 +231,11 @@ class SourcePickler(cloudpickle.Pickler):
         return (self._share(array) if self._share and is_large else None) or NotImplemented
 
 
+class SourceUnpickler(pickle.Unpickler):
+    def persistent_load(self, value: Any) -> Any:
+        return sys.intern(value.decode()) if isinstance(value, bytes) else value
+
+
 class _Cell:
     """Stands for a closure cell, which its functions fill once they exist."""
 
@@ -262,7 +272,7 @@ def _start(call: Any) -> Any:
 
 def _module(details: dict[str, Any]) -> types.ModuleType:
     module = types.ModuleType("")
-    vars(module).update(details)
+    vars(module).update(details, __builtins__=builtins)
     return module
 
 

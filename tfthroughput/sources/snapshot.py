@@ -1,11 +1,11 @@
 """A copy of a source and of all the state that its code can reach, for another process to load."""
 
+import contextlib
 import functools
 import io
 import linecache
 import logging
 import os
-import pickle
 import sys
 import types
 import weakref
@@ -147,20 +147,16 @@ def _culprit(source: Source, slots: list[Slot], error: Exception) -> str:
     return f"it cannot be copied ({error})"
 
 
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, value: Any) -> Any:
-        return value
-
-
 def load(snapshot: Snapshot, patches: dict[CodeKey, types.CodeType]) -> Loaded:
     """Makes this process's modules and a new source as they were in the snapshot's process."""
-    sys.path[:] = snapshot.search_path
-    os.chdir(snapshot.folder)
+    sys.path[:] = dict.fromkeys([*snapshot.search_path, *sys.path])
+    with contextlib.suppress(OSError):  # Another machine may not have it.
+        os.chdir(snapshot.folder)
     logging.getLogger().setLevel(snapshot.log_level)
     for name, lines in snapshot.lines.items():
         linecache.cache[name] = (0, None, lines, name)
     pickling.patches = patches
-    unpickler = _Unpickler(io.BytesIO(snapshot.data))
+    unpickler = pickling.SourceUnpickler(io.BytesIO(snapshot.data))
     settings, at_home, slots, source = unpickler.load()
     for owner, name, value in settings:
         setattr(owner, name, value)

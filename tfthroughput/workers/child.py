@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 
 from tfthroughput.guards import large, outside
@@ -22,7 +22,7 @@ from tfthroughput.workers.turns import runtime
 from tfthroughput.workers.worker import Worker
 
 # Each worker has one core's worth of work, and none of it is on the GPU.
-ENVIRONMENT = {
+_LIMITS = {
     "CUDA_VISIBLE_DEVICES": "",
     "JAX_PLATFORMS": "cpu",
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -35,6 +35,11 @@ ENVIRONMENT = {
     "TF_NUM_INTEROP_THREADS": "1",
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    """A child's environment. The hash seed is fixed, to give sets one order in every child."""
+    return {**inherited, **_LIMITS, "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
 
 
 class _Replica:
@@ -70,7 +75,8 @@ def _keep_freed_memory() -> None:
 
 
 def _settle_in(job: Job) -> None:
-    os.environ.update(job.snapshot.environment | ENVIRONMENT)
+    wanted = environment(job.snapshot.environment)
+    os.environ.update({k: v for k, v in wanted.items() if not k.startswith("RAY_")})
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)
 

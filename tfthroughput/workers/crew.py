@@ -108,7 +108,7 @@ class Crew:
             member = members[connection]  # type: ignore[index]
             try:
                 message = pickle.loads(member.process.connection.recv_bytes())
-            except (EOFError, OSError):
+            except (EOFError, OSError):  # An empty message is an `EOFError` too.
                 message = _death(self.dismiss(member))
             if isinstance(message, Activity):
                 member.activity, member.heard_at = message, time.monotonic()

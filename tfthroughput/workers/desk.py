@@ -14,7 +14,7 @@ from tfthroughput.workers.segments import Segment
 from tfthroughput.workers.sizing import Sizing
 
 BUDGET_BYTES = 2 << 30
-STALL_S = 10.0
+STALL_S, STALL_FACTOR = 10.0, 5
 _MOST_DEATHS = 12
 
 
@@ -52,7 +52,7 @@ class StallWatch:
 
     def note_wait(self, seconds: float, stack: Callable[[], str | None]) -> None:
         self.waited_s += seconds
-        if not self._has_warned and self.waited_s > max(STALL_S, 5 * self._usual_s):
+        if not self._has_warned and self.waited_s > max(STALL_S, STALL_FACTOR * self._usual_s):
             self._has_warned = True
             where = stack() or "  (no answer: it may be inside a C call that holds the GIL)"
             notify(f"The source has given nothing for {self.waited_s:.0f} s. It is here:\n{where}")

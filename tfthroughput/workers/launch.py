@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from tfthroughput.machine import usable_cores
 from tfthroughput.sources.snapshot import Snapshot
-from tfthroughput.workers.child import ENVIRONMENT
+from tfthroughput.workers import child
 from tfthroughput.workers.segments import is_portable
 
 _BOOT = "import sys; sys.path[:] = {path!r}; from tfthroughput.workers.{module} import main; main()"
@@ -27,7 +27,6 @@ class Process:
     """A running child. `end` kills it if need be, and returns its exit code if that is known."""
 
     connection: Connection
-    name: str
     end: Callable[[], int | None]
 
 
@@ -42,8 +41,7 @@ class Launcher(Protocol):
 def _start_program(module: str) -> tuple[Connection, "subprocess.Popen[bytes]"]:
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     path = [*map(str, sys.path), home]
-    # A fixed hash seed gives sets one order in every child.
-    environment = {"PYTHONHASHSEED": "0", **os.environ, **ENVIRONMENT, "PYTHONUNBUFFERED": "1"}
+    environment = child.environment(os.environ)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.setblocking(True)
@@ -114,7 +112,7 @@ class _Server:
             ours.setblocking(True)
             theirs.setblocking(True)
             pid = self._ask("fork", None, theirs.fileno())
-            return Process(Connection(ours.detach()), f"process {pid}", lambda: self._reap(pid))
+            return Process(Connection(ours.detach()), lambda: self._reap(pid))
 
     def _reap(self, pid: int) -> int:
         if self._asking == threading.get_ident():  # A finalizer, in the middle of a request.
@@ -151,7 +149,7 @@ class LocalLauncher:
                 self._server = server
                 return server.fork()
         connection, program = _start_program("child")
-        return Process(connection, f"process {program.pid}", lambda: _end_program(program))
+        return Process(connection, lambda: _end_program(program))
 
     def close(self) -> None:
         self._server = None

@@ -143,7 +143,5 @@ class Link:
 
 
 def stack_text(frame: Any) -> str:
-    frames = [
-        entry for entry in traceback.extractstack_text(frame) if not is_own_file(entry.filename)
-    ]
+    frames = [entry for entry in traceback.extract_stack(frame) if not is_own_file(entry.filename)]
     return "".join(traceback.format_list([f for f in frames if f.filename[:1] != "<" or f.line]))

@@ -104,6 +104,7 @@ class Runtime:
         self.pins, self.is_top, self.is_watching = 0, False, False
         self.lanes, self.cursor = Lanes(), _Cursor()
         self.current: CountedTurn | None = None
+        self._is_stepping = False
         self.place = [-(1 << 62), 0]
 
     def turn(self, site: int) -> Turn:
@@ -144,21 +145,28 @@ class Runtime:
 
     def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, made to draw from the cursor's streams unless it says otherwise itself."""
-        receiver = getattr(function, "__self__", None)
-        if not self.lanes.in_payload or isinstance(receiver, _PLAIN_CONTAINERS):
+        if isinstance(getattr(function, "__self__", None), _PLAIN_CONTAINERS):
             return function
         is_rewritten = "_tft" in getattr(getattr(function, "__code__", None), "co_names", ())
 
         def call(*args: Any, **kwargs: Any) -> Any:
             is_plain = function is next and isinstance(args[0], (*_PLAIN_ITERATORS, io.IOBase))
-            if self.lanes.in_payload and not (is_plain or is_rewritten):
+            was_payload, self._is_stepping = self.lanes.in_payload, True
+            if was_payload and not (is_plain or is_rewritten):
                 self.lanes.to_cursor()
             try:
                 return function(*args, **kwargs)
             finally:
-                self.payload()
+                self._is_stepping = False
+                if was_payload:
+                    self.payload()
 
         return call
+
+    def is_stepped(self) -> bool:
+        """Asked by a rewritten helper as it starts. Called any other way, it runs as written."""
+        is_stepping, self._is_stepping = self._is_stepping, False
+        return is_stepping
 
     def caught(self) -> None:
         """Starts each `except` clause: some errors are ours, and some only a worker would see."""

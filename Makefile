@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint matrix
+
+demo: .venv/.demo
+	$(BIN)/tfthroughput demo
+
+test: .venv/.test
+	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+matrix: .venv/.test
+	$(BIN)/python -m tests.matrix $(ONLY)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+.venv/.test: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[test,lint,ray]"
+	touch $@

@@ -1,0 +1,77 @@
+import gc
+import glob
+import os
+import tempfile
+import time
+
+import psutil
+import pytest
+
+from tfthroughput.workers import launch, segments
+
+
+def _left_behind():
+    process = psutil.Process()
+    children = [c for c in process.children(recursive=True) if c.status() != psutil.STATUS_ZOMBIE]
+    files = glob.glob(os.path.join(tempfile.gettempdir(), segments.file_prefix(os.getpid()) + "*"))
+    shared = [
+        m.path
+        for m in process.memory_maps(grouped=False)
+        if "tfthroughput" in m.path and "memfd" in m.path
+    ]
+    return {
+        "processes": len(children),
+        "descriptors": process.num_fds(),
+        "segments": len(files) + len(shared),
+    }
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _started_tensorflow():
+    """TensorFlow opens some descriptors for good, which no test is to be blamed for."""
+    import tensorflow as tf
+
+    list(tf.data.Dataset.range(1))
+    gc.freeze()  # Makes the collections between tests quick.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _warm_server(request):
+    """One fork server for a module saves a start for each test. Fault tests get their own."""
+    if request.module.__name__.endswith("test_faults"):
+        yield
+        return
+    server = launch._Server()
+    launch._servers.add(server)
+    yield
+    server._stop()
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(request, _warm_server):
+    """No test leaves a process, a descriptor or a shared segment behind."""
+    import tensorflow as tf
+
+    from tfthroughput.pipeline import bridge, interrupt
+
+    gc.collect()
+    before, failed = _left_behind(), request.session.testsfailed
+    yield
+    if request.node.get_closest_marker("keeps_processes") or request.session.testsfailed > failed:
+        return  # A failure's traceback holds on to the test's datasets.
+    deadline = time.monotonic() + 5
+    while True:
+        gc.collect()
+        tf.numpy_function(lambda: 0, [], tf.int64)  # TensorFlow lets go of arrays on such a call.
+        interrupt.watch(bool(bridge._outlets))
+        after = _left_behind()
+        if all(after[kind] <= before[kind] for kind in after) or time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    assert {kind: after[kind] - before[kind] for kind in after if after[kind] > before[kind]} == {}
+
+
+@pytest.fixture(params=["linux", "portable"])
+def either_system(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setenv(segments.PORTABLE, "1")

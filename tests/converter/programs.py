@@ -1,0 +1,347 @@
+"""Composes random generator programs, hostile ones among them, and runs each two ways.
+
+    python -m tests.converter.programs FIRST_SEED COUNT
+
+No program's payload draws random numbers, so the converter must match plain iteration exactly.
+"""
+
+import collections
+import contextlib
+import itertools
+import linecache
+import random
+import sys
+import tempfile
+import textwrap
+import types
+from pathlib import Path
+
+import numpy as np
+
+from tfthroughput.options import Options
+from tfthroughput.pipeline.elements import Block
+from tfthroughput.pipeline.staff import Staff
+from tfthroughput.pipeline.supply import Supply
+from tfthroughput.sources.kinds import source_of
+from tfthroughput.workers.crew import Totals
+from tfthroughput.workers.split_run import Progress
+
+LIMIT = 14
+
+PRELUDE = """
+import collections, itertools, operator, threading
+import numpy as np
+
+COUNT, LATE, PATH = {count}, {late}, {path!r}
+calls = 0
+TABLE = np.arange(64.0)
+WINDOW = TABLE[8:]
+RECORDS = [dict(id=i, seen=[0]) for i in range(256)]
+BIG = np.zeros({big})
+
+def load(i):
+    return np.array([i, (i * 7) % 5, 1.0])
+
+def load_or_fail(i):
+    if i % 5 == 3:
+        raise OSError(i)
+    return load(i)
+
+def load_counted(i):
+    global calls
+    calls += 1
+    return load(i) + (calls > LATE)
+
+def load_with_default(i, seen=[]):
+    seen.append(i)
+    return load(i) + (len(seen) > LATE)
+
+def make_loader():
+    total = 0
+    def bump():
+        nonlocal total
+        total += 1
+    def load_closed(i):
+        bump()
+        return load(i) + total // LATE
+    return load_closed
+load_closed = make_loader()
+
+class Tally:
+    total = 0
+    def load(self, i):
+        type(self).total += i
+        return load(i) + Tally.total // 20
+
+def load_aliased(i):
+    if i == LATE % COUNT:
+        view = WINDOW
+        view[0] += 1
+    return load(i) + TABLE[8]
+
+def load_big(i):
+    with_view = BIG[5:]
+    try:
+        if i == LATE % COUNT:
+            with_view[0] += 1
+    except ValueError:
+        pass
+    return load(i) + BIG[5]
+
+def load_record(i):
+    seen = RECORDS[i]['seen']
+    if i == LATE % COUNT:
+        operator.iadd(seen, [1])
+    return load(i) + len(seen)
+
+def load_view(i):
+    load(i)
+    return TABLE[i : i + 3]
+
+def load_sly(i, holder):
+    vars(holder)['hidden'] = vars(holder).get('hidden', 0) + (i == LATE % COUNT)
+    return load(i) + holder.hidden
+
+def load_offset(i, file):
+    read = file.read
+    return load(i) + (len(read(1)) and file.tell() if i % 4 == 1 else 0)
+
+def scale(row, factor):
+    row *= factor
+    return row
+
+class Box:
+    pass
+
+class Locked:
+    def __init__(self, items):
+        self.items, self.lock = items, threading.Lock()
+    def __iter__(self):
+        return self
+    def __next__(self):
+        with self.lock:
+            return next(self.items)
+"""
+
+# Each cursor: its set-up, its loop header, and the lines that set `i`. S. marks lasting state.
+CURSORS = [
+    ("S.at = 0", "while True:", "i = ids[S.at]\nS.at = (S.at + 1) % len(ids)"),
+    ("S.at = -1", "while True:", "S.at = (S.at + 1) % len(ids)\nif S.at == 0:\n ids.reverse()\ni = ids[S.at]"),
+    ("S.at = 0\nrng = np.random.default_rng(3)", "while True:", "if S.at == 0:\n rng.shuffle(ids)\ni = ids[S.at]\nS.at = (S.at + 1) % len(ids)"),
+    ("S.ring = itertools.cycle(ids)", "while True:", "i = next(S.ring)"),
+    ("S.todo = collections.deque(ids)", "while True:", "i = S.todo.popleft()\nS.todo.append(i)"),
+    ("S.todo = list(ids) * 3", "while S.todo:", "i = S.todo.pop()"),
+    ("", "for i in ids * 3:", ""),
+    ("", "for number, i in enumerate(itertools.cycle(ids)):", ""),
+    ("lines = open(PATH)", "for line in lines:", "i = int(line)"),
+    ("lines = open(PATH)", "while True:", "line = lines.readline()\nif not line:\n break\ni = int(line)"),
+    ("S.it = iter(ids)", "while True:", "try:\n i = next(S.it)\nexcept StopIteration:\n S.it = iter(ids)\n i = next(S.it)"),
+]  # fmt: skip
+# Each load: its set-up, and the lines that set `row`.
+LOADS = [("", "row = load(i)")] * 5 + [
+    ("", "row = load(i)\nrow = scale(row, 2)"),
+    ("", "if i % 2:\n row = load(i)\nelse:\n row = load(i + 1) * 2"),
+    ("", "row = sum(load(i + k) for k in range(2))"),
+    ("", "with open(PATH) as file:\n row = load(i + len(file.read()))"),
+    ("", "try:\n row = load_or_fail(i)\nexcept OSError:\n continue"),
+    ("row = np.zeros(3)", "try:\n row = load_or_fail(i)\nexcept OSError:\n pass"),
+    ("", "try:\n row = load_or_fail(i + 1)\nexcept OSError:\n row = row + 1"),
+    ("", "row = load_or_fail(i) if i > 6 else load(i)"),
+    ("", "row = load_counted(i)"),
+    ("", "row = load_with_default(i)"),
+    ("", "row = load_closed(i)"),
+    ("tally = Tally()", "row = tally.load(i)"),
+    ("", "row = load_aliased(i)"),
+    ("", "row = load_big(i)"),
+    ("", "row = load_record(i)"),
+    ("", "row = load_view(i)"),
+    ("box = Box()", "row = load_sly(i, box)"),
+    ("data = open(PATH, 'rb')", "row = load_offset(i, data)"),
+    ("memo = {}", "if i not in memo:\n memo[i] = load(i) + len(memo)\nrow = memo[i]"),
+    ("late = lambda: load(i)", "row = late()"),
+    ("extra = None", "if extra is None or i % 4 == 0:\n extra = load(i)\nrow = load(i) + extra"),
+]  # fmt: skip
+# Each twist: its set-up, and lines that follow the load.
+TWISTS = [
+    ("", "if row[0] % 4 == 0:\n continue"),
+    ("", "if i % 6 == 5:\n continue"),
+    ("S.seen = 0", "S.seen += 1\nif row[0] == 2 and S.seen > LATE:\n break"),
+    ("", "if row[0] > 9 and row[1] == 0:\n return"),
+    ("previous = np.zeros(3)", "row, previous = row - previous, row"),
+    ("S.total = 0", "S.total += row[1]\nrow = row + S.total"),
+    ("", "row += 1"),
+    ("", "row = row + load(i + 1)"),
+    ("", "row = row + load(int(row[1]))"),
+    ("", "if row[1] == 4:\n ids.reverse()"),
+    ("", "if row[1] == 3:\n TABLE[8] += 1"),
+    ("alias = BIG[5:]", "if row[1] == 1:\n alias[0] += 1"),
+    ("other = ids", "if i == 1:\n other[0], other[-1] = other[-1], other[0]"),
+    ("S.number = 0", "S.number += 1\nrow = row + S.number"),
+    ("history = []", "history.append(row)\nrow = row + history[len(history) // 2]"),
+    ("", "for k in range(3):\n if row[1] == k:\n  break\nelse:\n k = 9\nrow = row + k"),
+    ("", "try:\n if row[1] == 2:\n  continue\nfinally:\n row = row * 2"),
+    ("", "assert row[0] < 12 or i < 11, 'too large'"),
+]  # fmt: skip
+# Each sink: its set-up, the end of the loop's body, and what follows the loop.
+SINKS = [
+    ("", "yield row, i", ""),
+    ("", "yield row, i", ""),
+    ("", "yield row, 0\nif row[1] > 2:\n yield row * 2, 1", ""),
+    ("S.rows = []", "S.rows.append(row)\nif len(S.rows) == 3:\n yield np.array(S.rows), 3\n S.rows = []", "if S.rows:\n yield np.array(S.rows), 0"),
+    ("b = 0", "if b == 0:\n out = np.zeros((2, 3))\nout[b] = row\nb += 1\nif b == 2:\n yield out, b\n b = 0", ""),
+    ("S.out = np.zeros((2, 3))\nb = 0", "S.out[b % 2] = row\nb += 1\nif b % 3 == 0:\n yield S.out, b", ""),
+    ("", "for part in range(2):\n yield row[part:], part", ""),
+]  # fmt: skip
+WRAPPERS = [
+    "{}",
+    "{}",
+    "{}",
+    "Locked({})",
+    "delegate({})",
+    "((x * 2, y) for x, y in {})",
+    "pairs({})",
+    "(lambda: {})",
+    "Locked({}).__next__",
+]
+WRAPPING = """
+def delegate(inner):
+    yield from inner
+
+def pairs(inner):
+    held = []
+    for x, y in inner:
+        held.append(x.sum())
+        if len(held) == 2:
+            yield np.array(held), y
+            held = []
+"""
+
+
+def _block(*parts, depth=1):
+    return textwrap.indent("\n".join(filter(None, parts)), " " * depth)
+
+
+def _loop(rng):
+    """The set-up and the loop of a generator."""
+    cursor, load = rng.choice(CURSORS), rng.choice(LOADS)
+    twists = rng.sample(TWISTS, rng.choice([0, 0, 1, 1, 2]))
+    setup = [cursor[0], load[0], *(twist[0] for twist in twists)]
+    turn = [cursor[2], load[1], *(twist[1] for twist in twists)]
+    if cursor[1] == "while True:" and "break" not in cursor[2] and rng.random() < 0.5:
+        header = rng.choice(["for _ in range(3):", "while len(rows) < 3:"])
+        inner = _block(*turn, "rows.append(row)")
+        body, after = ["rows = []", header, inner, "yield np.array(rows).reshape(-1, 3), 1"], ""
+        outer = rng.choice(["while True:", "for step in range(9):"])
+    else:
+        sink = rng.choice(SINKS)
+        setup.append(sink[0])
+        body, after, outer = [*turn, sink[1]], sink[2], cursor[1]
+    if rng.random() < 0.2:
+        setup.append("errors = 0")
+        handler = "except OSError:\n errors += 1\n if errors > 3:\n  raise"
+        body = ["try:", _block(*body), handler]
+    return [*setup, outer, _block(*body), after]
+
+
+def program(seed, path):
+    rng = random.Random(seed)
+    lines = _loop(rng)
+    if rng.random() < 0.35:
+        method = _block("def batches(self, ids):", _block(*lines).replace("S.", "self."))
+        definition, call = f"class Data:\n{method}", "Data().batches(list(range(COUNT)))"
+    else:
+        definition = "def batches(ids):\n" + _block(*lines).replace("S.", "")
+        call = "batches(list(range(COUNT)))"
+    big = 200_000 if "BIG" in definition or "load_big" in definition else 8
+    prelude = PRELUDE.format(count=rng.randint(7, 13), late=rng.randint(3, 20), path=path, big=big)
+    make = f"def make():\n return {rng.choice(WRAPPERS).format(call)}\n"
+    return f"{prelude}{WRAPPING}\n{definition}\n\n{make}"
+
+
+def _make(text, seed):
+    name = f"<program {seed}>"
+    linecache.cache[name] = (0, None, text.splitlines(True), name)
+    module = types.ModuleType("program")
+    exec(compile(text, name, "exec"), vars(module))
+    return module.make()
+
+
+def _outcome(elements):
+    """The first elements as lists, and the type of the error that ended them."""
+    seen = []
+    try:
+        seen.extend([np.array(x).tolist() for x in e] for e in itertools.islice(elements, LIMIT))
+    except Exception as error:
+        seen.append(type(error).__name__)
+    return seen
+
+
+def _plain(source):
+    """Plain iteration; None for a program that would spin for ever."""
+    steps = itertools.count()
+
+    def limit(frame, event, arg):
+        if next(steps) > 20_000:
+            raise SystemExit
+
+    def iterate(items):
+        yield from items.settled()[1] if items.kind == "callable" else items.open()
+
+    elements = iterate(source_of(source))
+    sys.setprofile(limit)
+    try:
+        # Looking further than LIMIT finds a spin that the converter's look-ahead would meet.
+        seen = _outcome(Block.of(element).element() for element in elements)
+        _outcome(elements)
+        return seen
+    except SystemExit:
+        return None
+    finally:
+        sys.setprofile(None)
+
+
+class Runner:
+    """Runs programs through the converter's first stage, on one set of processes."""
+
+    def __init__(self, folder):
+        self.path = str(Path(folder) / "lines.txt")
+        Path(self.path).write_text("".join(f"{i % 11}\n" for i in range(25)))
+        self.options = Options(2, 1, None, False, None, None, None, 2, (0, 1), "local")
+        self.staff = Staff(self.options, Totals())
+
+    def run(self, seed):
+        """Returns (whether the data matched, what became of the program)."""
+        text = program(seed, self.path)
+        expected = _plain(_make(text, seed))
+        if expected is None:
+            return True, "never yields"
+        supply = Supply(source_of(_make(text, seed)), self.options, Totals())
+        supply.staff = self.staff
+        supply._is_proven = True  # Hire workers from the first turn, however light the payload.
+        supply.make_plan()
+        was_split = supply.plan.strategy != "serial"
+        progress = Progress(supply.note_serial, lambda: False)
+        with contextlib.closing(supply.blocks(0, supply.capture(), progress)) as stream:
+            found = _outcome(b.element(i) for b in stream if b for i in range(b.count))
+        if not was_split:
+            return found == expected, "serial from the start"
+        return found == expected, "fell back" if supply.plan.strategy == "serial" else "split"
+
+
+def main(first, count):
+    fates, wrong = collections.Counter(), []
+    with tempfile.TemporaryDirectory() as folder:
+        runner = Runner(folder)
+        with contextlib.closing(runner.staff):
+            for seed in range(first, first + count):
+                is_right, fate = runner.run(seed)
+                fates[fate] += 1
+                if not is_right:
+                    wrong.append(seed)
+    return fates, wrong
+
+
+if __name__ == "__main__":
+    fates, wrong = main(*map(int, sys.argv[1:]))
+    print(dict(fates), "mismatches:", wrong)
+    sys.exit(bool(wrong))

@@ -1,0 +1,309 @@
+"""Real processes, really killed. The teardown of each test checks that nothing is left."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import resource
+import signal
+import time
+import traceback
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.converter import forms
+from tests.converter.helpers import (
+    counting,
+    ids,
+    load,
+    load_all,
+    output_of,
+    pids,
+    script,
+    steps_by_epoch,
+    take,
+    tiny_model,
+    without_pids,
+)
+from tfthroughput import to_tf_dataset
+from tfthroughput.notices import ConverterWarning
+from tfthroughput.workers import desk, segments
+
+WIDE = 40_000  # Enough columns for a batch to travel in shared memory.
+
+
+def die(how):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if how == "segfault":
+        ctypes.string_at(0)
+    os._exit(0) if how == "exit" else os.kill(os.getpid(), signal.SIGKILL)
+
+
+def load_or_die(sample, fatal, how, mark):
+    if sample == fatal and not (mark and os.path.exists(mark)):
+        if mark:
+            open(mark, "w").close()
+        die(how)
+    return np.resize(load(sample), (1, WIDE))
+
+
+def dying(fatal, how, mark=None):
+    for sample in range(20):
+        yield load_or_die(sample, fatal, how, mark)
+
+
+@pytest.mark.parametrize("how", ["kill", "segfault", "exit"])
+@pytest.mark.parametrize("fatal", [1, 12], ids=["leader", "worker"])
+def test_a_dead_process_is_replaced(either_system, tmp_path, how, fatal):
+    with pytest.warns(ConverterWarning, match="no data is lost"):
+        rows = take(to_tf_dataset(dying(fatal, how, str(tmp_path / "mark")), workers=2))
+    assert ids(rows) == list(range(20))
+
+
+@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+@pytest.mark.parametrize(
+    ("how", "fatal", "message"),
+    [
+        ("kill", 12, "SIGKILL while loading turn 12.*out of memory"),
+        ("segfault", 12, "SIGSEGV while loading turn 12.*workers=0"),
+        ("exit", 1, "exited with code 0 while loading batch 1"),
+    ],
+)
+def test_a_turn_that_kills_twice_is_an_error_after_the_batches_before_it(how, fatal, message):
+    seen = []
+    with pytest.raises(RuntimeError, match=message):
+        seen.extend(to_tf_dataset(dying(fatal, how), workers=2))
+    assert ids(take(seen)) == list(range(fatal))
+
+
+def by_shard(shard):
+    for number in range(30):
+        yield load_all([30 * shard + number], augment=True)
+
+
+def noisy(rows, _):
+    return np.resize(load(int(rows[0, 0]), augment=True), (1, WIDE))
+
+
+KILLED = {
+    "forwarded": lambda: to_tf_dataset(forms.wrapping_cursor(True), workers=3, seed=1),
+    "with a tail": lambda: to_tf_dataset(forms.fill_and_skip(True), workers=3, seed=1),
+    "shards": lambda: to_tf_dataset(by_shard, shards=[0, 1], workers=2, seed=1),
+    "map_fn": lambda: to_tf_dataset(counting(), map_fn=noisy, workers=2, seed=1),
+}
+
+
+@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+@pytest.mark.parametrize("name", KILLED)
+def test_killing_any_process_at_any_time_changes_nothing(name):
+    expected = without_pids(take(KILLED[name](), 60))
+    gc.collect()
+    known = set(psutil.Process().children(recursive=True))
+    iterator, rows = iter(KILLED[name]()), []
+    for victim in (-1, 1, 0):  # The newest worker, the oldest child, and the fork server.
+        rows += take(iterator, 15)
+        family = sorted(set(psutil.Process().children(recursive=True)) - known, key=lambda p: p.pid)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family[victim].kill()
+    assert without_pids(rows + take(iterator, 15)) == expected
+
+
+def test_a_death_in_the_middle_of_a_write_loses_nothing(monkeypatch):
+    monkeypatch.setattr(segments.Pool, "take", lambda self: None)  # Big messages fill the pipe.
+    iterator = iter(to_tf_dataset(counting(40, width=500_000), workers=2))
+    rows = take(iterator, 12)
+    time.sleep(0.5)
+    os.kill(int(rows[-1][0, 2]), signal.SIGKILL)
+    with pytest.warns(ConverterWarning, match="no data is lost"):
+        assert ids(rows + take(iterator)) == list(range(40))
+
+
+def open_missing(sample):
+    if sample == 9:
+        open("no-such-photo.jpg").close()
+    return load_all([sample])
+
+
+def failing():
+    for sample in range(20):
+        yield open_missing(sample), np.zeros(1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_users_error_comes_as_itself_after_the_batches_before_it(workers):
+    data, seen = to_tf_dataset(failing(), workers=workers), []
+    with pytest.raises(FileNotFoundError, match="no-such-photo") as caught:
+        seen.extend(data)
+    assert ids(take(seen)) == list(range(9))
+    assert "in open_missing" in "".join(traceback.format_exception(caught.value))
+    with pytest.raises(FileNotFoundError):
+        tiny_model().fit(data, verbose=0, shuffle=False)
+    with pytest.raises(Exception, match=r"(?s)FileNotFoundError: .*no-such-photo.*in open_missing"):
+        list(data.take(15))
+
+
+def stalling():
+    for sample in range(9):
+        time.sleep(2.5 if sample == 7 else 0.0)
+        yield load_all([sample])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stall_is_reported_with_the_stack(monkeypatch, workers):
+    monkeypatch.setattr(desk, "STALL_S", 1.8)
+    monkeypatch.setattr(desk, "STALL_FACTOR", 0)
+    with pytest.warns(ConverterWarning, match=r"(?s)given nothing.*in stalling.*time.sleep"):
+        assert ids(take(to_tf_dataset(stalling(), workers=workers))) == list(range(9))
+
+
+@pytest.mark.parametrize("hold", [list, lambda d: list(d.shuffle(50)), lambda d: list(d.cache())])
+def test_a_consumer_that_holds_every_tensor_gets_right_data(either_system, hold):
+    held = hold(to_tf_dataset(counting(60, WIDE), workers=2))
+    assert sorted(int(number[0]) for _, number in held) == list(range(60))
+    assert all((rows.numpy()[0, ::3] == number.numpy()).all() for rows, number in held)
+
+
+def test_a_batch_larger_than_the_budget(monkeypatch):
+    monkeypatch.setattr(desk, "BUDGET_BYTES", 1000)
+    assert ids(take(to_tf_dataset(counting(15, WIDE), workers=2))) == list(range(15))
+
+
+def test_no_room_for_shared_memory(monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    def holding(table):
+        for sample in range(15):
+            yield np.resize(load(int(table[sample])), (1, WIDE))
+
+    monkeypatch.setattr(os, "ftruncate", full)
+    assert ids(take(to_tf_dataset(holding(np.arange(500_000)), workers=2))) == list(range(15))
+
+
+def test_a_low_descriptor_limit():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, limits[1]))
+    try:
+        assert ids(take(to_tf_dataset(counting(40, WIDE), workers=16))) == list(range(40))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_hundred_datasets_dropped_early():
+    most = 0
+    for _ in range(100):
+        data = to_tf_dataset(counting(width=WIDE), workers=2)
+        for rows, _ in data:
+            assert rows[0, 0] == 0
+            break
+        most = max(most, len(psutil.Process().children(recursive=True)))
+    assert most < 20
+
+
+def test_fit_again_with_validation(either_system):
+    model, data = tiny_model(), to_tf_dataset(counting(), workers=2)
+    options = {"validation_data": to_tf_dataset(counting(), workers=2), "validation_steps": 3}
+    for _ in range(2):
+        assert steps_by_epoch(model, data, epochs=2, steps_per_epoch=5, **options) == [5, 5]
+
+
+TRAINING = """
+    import itertools, time
+    import keras, numpy as np, psutil
+    from tests.converter.helpers import load_all, tiny_model
+    from tfthroughput import to_tf_dataset
+
+    def batches():
+        for number in itertools.count():
+            rows = np.resize(load_all([number]), (20_000, 3))
+            time.sleep(600 if number >= 12 else 0)
+            yield rows, rows[:, 0]
+
+    def note(step, logs):
+        if step == 11:
+            print("READY", *(child.pid for child in psutil.Process().children(recursive=True)))
+
+    def fit(workers, hook=note):
+        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=hook)]
+        data = to_tf_dataset(batches(), workers=workers)
+        tiny_model().fit(data, steps_per_epoch=99, verbose=0, callbacks=callbacks)
+"""
+
+
+def line_starting(process, word):
+    for line in process.stdout:
+        if line.startswith(word):
+            return line.split()[1:]
+    raise AssertionError(f"the script ended before it printed {word}")
+
+
+def assert_gone(children):
+    _, alive = psutil.wait_procs(children, timeout=5)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_ctrl_c_ends_fit_and_an_error_ends_the_interpreter(tmp_path):
+    ending = """
+    for workers in (2, 0):
+        try:
+            fit(workers)
+        except KeyboardInterrupt:
+            print("INTERRUPTED")
+    fit(2, lambda step, logs: note(step, logs) or 1 / (step - 11))
+    """
+    with script(tmp_path, TRAINING + ending) as process:
+        try:
+            for _ in range(2):
+                line_starting(process, "READY")
+                time.sleep(0.5)
+                process.send_signal(signal.SIGINT)
+                line_starting(process, "INTERRUPTED")  # The source is blocked for ten minutes.
+            assert "ZeroDivisionError" in process.stdout.read()
+            assert process.wait(60) == 1
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("portable", ["", "1"])
+def test_a_killed_parent_leaves_nothing(tmp_path, portable):
+    (temporary := tmp_path / "tmp").mkdir()
+    environment = {segments.PORTABLE: portable, "TMPDIR": str(temporary)}
+    with script(tmp_path, TRAINING + "    fit(2)", **environment) as process:
+        try:
+            children = [psutil.Process(int(pid)) for pid in line_starting(process, "READY")]
+            assert bool(list(temporary.glob("tfthroughput-*"))) == bool(portable)
+        finally:
+            process.kill()
+    assert len(children) >= 3
+    assert_gone(children)
+    assert not list(temporary.glob("tfthroughput-*"))
+
+
+def test_a_module_that_starts_tensorflow_on_import_does_not_hang(tmp_path):
+    (tmp_path / "loader.py").write_text(
+        "import time, tensorflow as tf\n"
+        "ONES = tf.ones((200, 200))\n"
+        "def batches():\n"
+        "    for n in range(6):\n"
+        "        yield (tf.matmul(ONES, ONES)[:1, :1] + n).numpy()\n"
+    )
+    text = """
+        import loader
+        from tfthroughput import to_tf_dataset
+        print("GOT", [int(b[0, 0]) for b in to_tf_dataset(loader.batches(), workers=1)])
+    """
+    assert f"GOT {list(range(200, 206))}" in output_of(script(tmp_path, text))
+
+
+def test_workers_see_no_gpu_and_use_one_thread():
+    def settings():
+        yield os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OPENBLAS_NUM_THREADS"]
+
+    assert list(to_tf_dataset(settings()).as_numpy_iterator()) == [(b"", b"1")]
+
+
+def test_auto_hires_more_workers_than_cores_for_waiting(monkeypatch):
+    monkeypatch.setattr("tfthroughput.workers.launch.usable_cores", lambda: 1)
+    assert len(pids(take(to_tf_dataset(forms.wrapping_cursor(False)), 40))) > 2

@@ -1,0 +1,222 @@
+"""State that a reading of the code cannot show. The data must be that of plain iteration."""
+
+import operator
+import os
+import queue
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.converter.helpers import ids, load, load_all, pids, take, without_pids
+from tfthroughput import explain, to_tf_dataset
+from tfthroughput.notices import ConverterWarning
+
+
+def through(loader, *held):
+    for sample in range(30):
+        yield loader(sample, *held)[None]
+
+
+def through_with_cursor(loader, *held):
+    at = 0
+    while at < 30:
+        rows = []
+        for _ in range(2):
+            rows.append(loader(at % 15, *held))
+            at += 1
+        yield np.array(rows)
+
+
+def late_in_a_list(sample, held):
+    if sample == 12:
+        operator.iadd(held, [1])
+    return load(sample + 100 * len(held))
+
+
+def late_in_an_array(sample, held):
+    view = held[1000:]
+    if sample == 12:
+        view[7] = 100
+    return load(sample + int(held[1007]))
+
+
+def late_shuffle(sample, held):
+    part = held[1000:1004]
+    if sample == 12:
+        np.random.RandomState(0).shuffle(part)
+    return load(sample + int(held[1000:1004] @ [1, 10, 100, 1000]))
+
+
+def late_in_a_record(sample, held):
+    record = held[sample % 10]
+    if sample == 12:
+        record["boxes"] += 100
+    return load(sample + int(record["boxes"][0]))
+
+
+def late_in_many_paths(sample, held):
+    alias = held
+    if sample == 12:
+        alias[5000] = "changed"
+    return load(sample + 100 * (held[5000] == "changed"))
+
+
+def late_offset(sample, file):
+    read = file.read
+    if sample == 12:
+        read(3)
+    return load(sample + 100 * file.tell())
+
+
+HIDDEN = {
+    late_in_a_list: list,
+    late_in_an_array: lambda: np.zeros(500_000),
+    late_shuffle: lambda: np.arange(500_000),
+    late_in_a_record: lambda: [{"boxes": np.zeros(2)} for _ in range(500)],
+    late_in_many_paths: lambda: [f"{n}.jpg" for n in range(10_000)],
+}
+
+
+@pytest.mark.parametrize("loader", HIDDEN, ids=lambda loader: loader.__name__)
+@pytest.mark.parametrize("loop", [through, through_with_cursor])
+def test_late_hidden_state_gives_plain_data_and_a_notice(loop, loader):
+    with pytest.warns(ConverterWarning, match="one piece.*`held`"):
+        rows = take(to_tf_dataset(loop(loader, HIDDEN[loader]()), workers=3))
+    assert without_pids(rows) == without_pids(take(loop(loader, HIDDEN[loader]())))
+    assert len(pids(rows)) > 2
+
+
+def test_a_file_offset_is_state(tmp_path):
+    (tmp_path / "data").write_bytes(bytes(100))
+    with open(tmp_path / "data", "rb") as file:
+        with pytest.warns(ConverterWarning):
+            rows = take(to_tf_dataset(through(late_offset, file), workers=2))
+        assert file.tell() == 0
+        assert ids(rows) == ids(take(through(late_offset, file)))
+
+
+def read_only(sample, array, paths, records):
+    return load(int(array[sample * 1000]) + len(paths[sample]) + records[sample]["id"])
+
+
+@pytest.mark.filterwarnings("error::tfthroughput.notices.ConverterWarning")
+def test_large_things_that_are_only_read_stay_parallel_and_shared():
+    array, paths = np.ones(25_000_000), ["a.jpg"] * 100_000
+    records = [{"id": n, "boxes": np.zeros(4)} for n in range(5000)]
+    iterator = iter(to_tf_dataset(through(read_only, array, paths, records), workers=3))
+    rows = take(iterator, 25)
+    assert ids(rows) == list(range(6, 31))
+    assert len(pids(rows[-8:])) > 1
+    assert all(psutil.Process(pid).memory_full_info().uss < array.nbytes / 3 for pid in pids(rows))
+    assert array.flags.writeable
+
+
+def logs_its_progress(path):
+    for sample in range(12):
+        with open(path, "a") as log:
+            log.write(f"{sample}\n")
+        if sample < 0:
+            yield np.zeros((1, 3))
+        yield load_all([sample])
+
+
+def test_a_cursor_that_writes_a_file_writes_it_once(tmp_path):
+    with pytest.warns(ConverterWarning, match="writes a file"):
+        rows = take(to_tf_dataset(logs_its_progress(tmp_path / "log"), workers=3))
+    assert ids(rows) == list(range(12))
+    assert (tmp_path / "log").read_text().split() == list(map(str, range(12)))
+
+
+def chatty():
+    print("starting")
+    for sample in range(12):
+        yield load_all([sample])
+
+
+def test_what_the_cursor_prints_appears_once(capfd):
+    assert len(pids(take(to_tf_dataset(chatty(), workers=3)))) > 2
+    assert capfd.readouterr().out.count("starting") == 1
+
+
+def by_the_clock():
+    order = list(range(40))
+    np.random.RandomState(os.getpid() + time.time_ns() % 1000).shuffle(order)
+    for sample in order:
+        yield load_all([sample])
+
+
+def test_a_cursor_that_differs_between_processes_still_covers_its_pass():
+    with pytest.warns(ConverterWarning, match="cannot foresee `sample`"):
+        assert sorted(ids(take(to_tf_dataset(by_the_clock(), workers=2)))) == list(range(40))
+
+
+def fed_by_its_results():
+    waiting = queue.Queue()
+    waiting.put(0)
+    put = waiting.put
+    while (sample := waiting.get()) < 15:
+        rows = load_all([sample])
+        yield rows
+        put(int(rows[0, 0]) + 1)
+
+
+def test_a_worker_that_blocks_in_the_cursor_does_not_hang_the_stream():
+    with pytest.warns(ConverterWarning, match="cannot follow"):
+        assert ids(take(to_tf_dataset(fed_by_its_results(), workers=2))) == list(range(15))
+
+
+def chase():
+    sample = 0
+    while True:
+        rows = load_all([sample])
+        sample = int(rows[0, 0]) + 1
+        yield rows
+
+
+def test_explain_names_the_line_in_the_way_and_the_edit():
+    plan = explain(chase())
+    assert plan.strategy == "serial"
+    assert "`sample` carries loaded data" in plan.reason
+    assert "sample = int(rows[0, 0]) + 1" in plan.reason
+    assert "map_fn" in plan.reason
+
+
+def test_explain_shows_the_roles_as_text_and_html():
+    plan = explain(through_with_cursor(load))
+    roles = {line[17:].strip(): line.split()[0] for line in str(plan).splitlines() if line[17:]}
+    assert plan.strategy == "rewritten"
+    assert roles["at += 1"] == "cursor"
+    assert roles["rows.append(loader(at % 15, *held))"] == "payload"
+    assert "at &lt; 30" in plan._repr_html_()
+
+
+def test_without_source_text_it_runs_serially_and_says_so():
+    namespace = {"load_all": load_all}
+    exec("def typed():\n for n in range(6):\n  yield load_all([n])", namespace)
+    with pytest.warns(ConverterWarning, match="source text of `typed` is not available"):
+        assert ids(take(to_tf_dataset(namespace["typed"]()))) == list(range(6))
+
+
+def test_a_file_edited_since_its_import_is_not_trusted(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    text = "from tests.converter.helpers import *\ndef batches():\n for n in range(6):\n  yield load_all([n + {}])\n"
+    (tmp_path / "edited_later.py").write_text(text.format(1))
+    import edited_later
+
+    (tmp_path / "edited_later.py").write_text(text.format(100))
+    with pytest.warns(ConverterWarning, match="not the code that is running"):
+        assert ids(take(to_tf_dataset(edited_later.batches()))) == list(range(1, 7))
+
+
+OFFSET = 0
+
+
+def with_a_global(sample):
+    return load(sample + OFFSET)
+
+
+def test_workers_see_globals_as_they_are_now(monkeypatch):
+    monkeypatch.setitem(globals(), "OFFSET", 100)
+    assert ids(take(to_tf_dataset(through(with_a_global), workers=2))) == list(range(100, 130))

@@ -1,0 +1,132 @@
+"""Workers as Ray actors.
+
+An actor runs the same loop as a local child, and two threads relay that loop's pipe through Ray
+calls. Placement, transport and noticing a lost node are Ray's work.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+from unittest import mock
+
+from tfthroughput.sources.snapshot import Snapshot
+from tfthroughput.workers import child
+from tfthroughput.workers.launch import Process
+
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def _drain(connection: Connection) -> list[bytes]:
+    """Waits for one message, and takes any others that are there."""
+    messages = [connection.recv_bytes()]
+    while connection.poll():
+        messages.append(connection.recv_bytes())
+    return messages
+
+
+class RelayedWorker:
+    def __init__(self) -> None:
+        self._pipe, theirs = Pipe()
+        threading.Thread(target=self._serve, args=[theirs], daemon=True).start()
+
+    @staticmethod
+    def _serve(connection: Connection) -> None:
+        try:
+            child.serve(connection, lambda: os._exit(0))
+        finally:
+            os._exit(1)
+
+    def put(self, messages: list[bytes]) -> None:
+        for message in messages:
+            self._pipe.send_bytes(message)
+
+    def take(self) -> list[bytes]:
+        return _drain(self._pipe)
+
+
+@contextlib.contextmanager
+def private_cluster() -> Iterator[None]:
+    """Ray nodes that are started inside this stay on loopback, and contact nobody.
+
+    Ray's API server asks the clouds' metadata addresses where it runs even when the dashboard and
+    usage reports are off. Workers don't need it, so it is not started.
+    """
+    with (
+        mock.patch.dict(os.environ, _PRIVATE),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
+def _connected_ray() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise ImportError('`executor="ray"` needs Ray. Install it with: pip install ray') from None
+    if not ray.is_initialized():
+        try:
+            ray.init(address="auto")
+        except ConnectionError:
+            if os.environ.get("RAY_ADDRESS"):
+                raise
+            with private_cluster():
+                ray.init(address="local", include_dashboard=False)
+    return ray
+
+
+class RayLauncher:
+    """Joins the user's cluster, or starts one on this machine."""
+
+    shares_memory = False
+
+    def __init__(self) -> None:
+        self._ray = _connected_ray()
+        # Actors reserve no CPU: one that waited for a free CPU would hold up the whole stream.
+        self._actors = self._ray.remote(RelayedWorker).options(
+            num_cpus=0,
+            max_concurrency=2,
+            scheduling_strategy="SPREAD",
+            runtime_env={"env_vars": child.environment({})},
+        )
+
+    def cores(self) -> int:
+        return max(1, int(self._ray.cluster_resources().get("CPU", 1)))
+
+    def start(self, snapshot: Snapshot) -> Process:
+        ray, actor = self._ray, self._actors.remote()
+        ours, relayed = Pipe()
+        is_over = threading.Event()
+
+        def send() -> None:
+            with contextlib.suppress(Exception):
+                while not is_over.is_set():
+                    ray.get(actor.put.remote(_drain(relayed)))
+            # Never leave the parent blocked on a full pipe.
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    relayed.recv_bytes()
+            receiver.join()
+            relayed.close()
+
+        def receive() -> None:
+            with contextlib.suppress(Exception):
+                while not is_over.is_set():
+                    for message in ray.get(actor.take.remote()):
+                        relayed.send_bytes(message)
+            with contextlib.suppress(OSError):
+                relayed.send_bytes(b"")  # An empty message says that the child has gone.
+
+        def end() -> None:
+            is_over.set()
+            if ray.is_initialized():
+                ray.kill(actor)
+
+        receiver = threading.Thread(target=receive, daemon=True)
+        receiver.start()
+        threading.Thread(target=send, daemon=True).start()
+        return Process(ours, end)
