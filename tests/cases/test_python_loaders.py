@@ -37,25 +37,10 @@ def image_model(channels=3):
 # keras-yolo3: two colour conversions in an augmenting generator.
 
 
-def detector_batches(paths, batch_size):
-    from matplotlib.colors import hsv_to_rgb, rgb_to_hsv
-
-    position = 0
-    while True:
-        images = []
-        for _ in range(batch_size):
-            if position == 0:
-                np.random.shuffle(paths)
-            pixels = np.asarray(Image.open(paths[position])) / 255.0
-            shades = rgb_to_hsv(pixels)
-            shades[..., 2] *= np.random.uniform(0.7, 1.0)
-            images.append(hsv_to_rgb(shades))
-            position = (position + 1) % len(paths)
-        yield np.array(images, "float32"), np.zeros((batch_size, 1), "float32")
-
-
 def test_colour_jitter_in_a_generator(tmp_path, on_gpu):
     pytest.importorskip("matplotlib")
+    from tests.cases.detector import detector_batches
+
     on_gpu.set(IDLE_AND_FULL)
     paths, model = photos(tmp_path, (416, 416), 6), image_model()
     plain = fit(model, detector_batches(list(paths), 3), 14)
