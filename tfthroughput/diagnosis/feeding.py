@@ -72,7 +72,10 @@ def feeding_advice(run: Measurements, limits: Thresholds) -> Advice:
         if converter.strategy == "serial":
             text = " ".join(converter.reason.split()) or "The source runs in one piece."
         elif source.cpu_fraction is not None and source.cpu_fraction < limits.cpu_source_fraction:
-            text = "The workers mostly wait on I/O: raise workers=, or use faster storage."
+            text = (
+                "The workers are often off the CPU. Unless other programs hold the cores, that is "
+                "I/O: raise workers=, or use faster storage."
+            )
         elif converter.workers < run.cores - 1:
             text = f"Only {converter.workers} of {run.cores} cores have a worker: raise workers=."
         else:
