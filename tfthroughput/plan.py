@@ -79,5 +79,8 @@ def choose(source: Source, walk: Walk) -> tuple[Plan, Rewrite | None]:
         split = rewrite(walk.functions, walk.indexables, (source.function or source.loop).__code__)
     except Refusal as refusal:
         return serial_plan(refusal), None
+    except Exception as error:  # Whatever trips the analysis, the source can still run.
+        why = f"its code could not be analysed ({error!r})"
+        return serial_plan(Refusal(why, "Move the costly work to `map_fn`.")), None
     strategy = "indexed" if source.kind == "indexed" else "rewritten"
     return Plan(strategy, _REASONS[strategy], split.listing), split

@@ -31,6 +31,14 @@ def counting(count=None, width=3):
         yield np.resize(load(number), (1, width)), np.array([number])
 
 
+def refilling(size):
+    raw = np.zeros(size + 8)
+    buffer = raw[-raw.ctypes.data % 64 // 8 :][:size]
+    for number in range(8):
+        buffer[:] = number
+        yield buffer
+
+
 def take(batches, count=None):
     """The first array of each batch, copied."""
     return [np.array(Block.of(b).leaves[0][0]) for b in itertools.islice(batches, count)]
@@ -65,8 +73,8 @@ def steps_by_epoch(model, data, **options):
 
     steps = []
     counter = keras.callbacks.LambdaCallback(
-        on_epoch_begin=lambda *_: steps.append(0),
-        on_train_batch_end=lambda *_: steps.append(steps.pop() + 1),
+        on_epoch_begin=lambda *_, **__: steps.append(0),
+        on_train_batch_end=lambda *_, **__: steps.append(steps.pop() + 1),
     )
     model.fit(
         data,

@@ -297,6 +297,17 @@ def test_a_module_that_starts_tensorflow_on_import_does_not_hang(tmp_path):
     assert f"GOT {list(range(200, 206))}" in output_of(script(tmp_path, text))
 
 
+def chatty():
+    print("starting")
+    for sample in range(12):
+        yield load_all([sample])
+
+
+def test_what_the_cursor_prints_appears_once(capfd):
+    assert len(pids(take(to_tf_dataset(chatty(), workers=3)))) > 2
+    assert capfd.readouterr().out.count("starting") == 1
+
+
 def test_workers_see_no_gpu_and_use_one_thread():
     def settings():
         yield os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OPENBLAS_NUM_THREADS"]

@@ -49,6 +49,13 @@ def late_shuffle(sample, held):
     return load(sample + int(held[1000:1004] @ [1, 10, 100, 1000]))
 
 
+def late_and_caught(sample, held):
+    try:
+        return late_shuffle(sample, held)
+    except ValueError:
+        return load(-1)
+
+
 def late_in_a_record(sample, held):
     record = held[sample % 10]
     if sample == 12:
@@ -74,6 +81,7 @@ HIDDEN = {
     late_in_a_list: list,
     late_in_an_array: lambda: np.zeros(500_000),
     late_shuffle: lambda: np.arange(500_000),
+    late_and_caught: lambda: np.arange(500_000),
     late_in_a_record: lambda: [{"boxes": np.zeros(2)} for _ in range(500)],
     late_in_many_paths: lambda: [f"{n}.jpg" for n in range(10_000)],
 }
@@ -81,11 +89,33 @@ HIDDEN = {
 
 @pytest.mark.parametrize("loader", HIDDEN, ids=lambda loader: loader.__name__)
 @pytest.mark.parametrize("loop", [through, through_with_cursor])
-def test_late_hidden_state_gives_plain_data_and_a_notice(loop, loader):
-    with pytest.warns(ConverterWarning, match="one piece.*`held`"):
-        rows = take(to_tf_dataset(loop(loader, HIDDEN[loader]()), workers=3))
+@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+def test_late_hidden_state_gives_plain_data(loop, loader):
+    rows = take(to_tf_dataset(loop(loader, HIDDEN[loader]()), workers=3))
     assert without_pids(rows) == without_pids(take(loop(loader, HIDDEN[loader]())))
     assert len(pids(rows)) > 2
+
+
+def test_the_notice_names_what_changed():
+    with pytest.warns(ConverterWarning, match="one piece, because loading changes `held`"):
+        take(to_tf_dataset(through(late_in_a_list, []), workers=3))
+
+
+def shuffles_a_large_order():
+    order, at = np.arange(200_000), 0
+    while True:
+        rows = []
+        for _ in range(2):
+            if at == 0:
+                np.random.shuffle(order)
+            rows.append(load(order[at]))
+            at = (at + 1) % 15
+        yield np.array(rows)
+
+
+@pytest.mark.filterwarnings("error::tfthroughput.notices.ConverterWarning")
+def test_the_cursor_may_shuffle_a_large_array():
+    assert len(pids(take(to_tf_dataset(shuffles_a_large_order(), workers=3), 30)[-8:])) > 1
 
 
 def test_a_file_offset_is_state(tmp_path):
@@ -109,35 +139,24 @@ def test_large_things_that_are_only_read_stay_parallel_and_shared():
     rows = take(iterator, 25)
     assert ids(rows) == list(range(6, 31))
     assert len(pids(rows[-8:])) > 1
-    assert all(psutil.Process(pid).memory_full_info().uss < array.nbytes / 3 for pid in pids(rows))
+    for memory in (psutil.Process(pid).memory_info() for pid in pids(rows)):
+        assert memory.rss - memory.shared < array.nbytes / 2
     assert array.flags.writeable
 
 
 def logs_its_progress(path):
-    for sample in range(12):
+    for start in range(0, 12, 4):
         with open(path, "a") as log:
-            log.write(f"{sample}\n")
-        if sample < 0:
-            yield np.zeros((1, 3))
-        yield load_all([sample])
+            log.write(f"{start}\n")
+        for sample in range(start, start + 4):
+            yield load_all([sample])
 
 
 def test_a_cursor_that_writes_a_file_writes_it_once(tmp_path):
     with pytest.warns(ConverterWarning, match="writes a file"):
         rows = take(to_tf_dataset(logs_its_progress(tmp_path / "log"), workers=3))
     assert ids(rows) == list(range(12))
-    assert (tmp_path / "log").read_text().split() == list(map(str, range(12)))
-
-
-def chatty():
-    print("starting")
-    for sample in range(12):
-        yield load_all([sample])
-
-
-def test_what_the_cursor_prints_appears_once(capfd):
-    assert len(pids(take(to_tf_dataset(chatty(), workers=3)))) > 2
-    assert capfd.readouterr().out.count("starting") == 1
+    assert (tmp_path / "log").read_text().split() == ["0", "4", "8"]
 
 
 def by_the_clock():

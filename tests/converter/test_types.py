@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 import tensorflow as tf
 
-from tests.converter.helpers import steps_by_epoch, tiny_model
+from tests.converter.helpers import refilling, steps_by_epoch, tiny_model
 from tfthroughput import to_tf_dataset
 
 X, Y = np.ones((2, 3), np.float32), np.zeros(2, np.int16)
@@ -32,6 +32,7 @@ XS, YS = spec(None, 3), spec(None, dtype=tf.int16)
         ([X, Y], (XS, YS)),
         (([X], []), ((XS,),)),
         ((X, Y, None), (XS, YS)),
+        ((X, None, Y), (XS, tf.data.Dataset.from_tensors((1, None)).element_spec[1], YS)),
         ((X, Y, [None]), (XS, YS)),
         ((X, [0, 1]), (XS, spec(None, dtype=tf.int64))),
         ((X, [[0.5], [1.0]]), (XS, spec(None, 1, dtype=tf.float64))),
@@ -67,14 +68,9 @@ def test_text_and_sparse_values_survive_a_worker():
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("size", [8, 100_000])
 def test_a_refilled_buffer_gives_each_batch(workers, size):
-    def refilling():
-        raw = np.zeros(size + 8)
-        buffer = raw[-raw.ctypes.data % 64 // 8 :][:size]
-        for number in range(8):
-            buffer[:] = number
-            yield buffer
-
-    assert [int(b[-1]) for b in list(to_tf_dataset(refilling(), workers=workers))] == list(range(8))
+    assert [int(b[-1]) for b in list(to_tf_dataset(refilling(size), workers=workers))] == list(
+        range(8)
+    )
 
 
 def test_early_floats_are_kept_and_late_ones_are_an_error():

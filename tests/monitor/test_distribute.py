@@ -1,10 +1,9 @@
 import importlib.util
-import shutil
-import subprocess
 
 import pytest
 
 from tests.monitor.helpers import finish, problems, start
+from tests.two_hosts import on_two_hosts
 from tfthroughput import Report
 from tfthroughput.diagnosis import find_straggler
 
@@ -24,11 +23,7 @@ def test_mirrored_strategy(tmp_path, legacy):
 
 
 def two_hosts(folder, **environment):
-    """TensorFlow's servers may listen on every address, so the hosts get a network of their own."""
-    alone = ["unshare", "--map-root-user", "--net"]
-    if not shutil.which("unshare") or subprocess.run([*alone, "true"]).returncode:
-        pytest.skip("needs a network namespace")
-    finish(start("tests.monitor.two_hosts", folder, under=alone, **environment))
+    on_two_hosts("tests.monitor.distributed_runs", "multi-worker", folder, **environment)
 
 
 def assert_worker_1_is_late(folder):

@@ -86,10 +86,16 @@ class Memo:
         is_clean = array.flags.num & _DIRTY_BIT or not is_writable(array)
         if not (reference and reference() is array and sample == old_sample and is_clean):
             digest = known or xxh3_128_digest(raw_bytes(array))  # type: ignore[arg-type]
-            forget = lambda _, key=id(array): self._arrays.pop(key, None)  # noqa: E731
-            self._arrays[id(array)] = weakref.ref(array, forget), sample, digest
+            self._arrays = {
+                key: entry for key, entry in self._arrays.items() if entry[0]() is not None
+            }
+            self._arrays[id(array)] = weakref.ref(array), sample, digest
             arm(array)
         return digest
+
+    def distrust(self) -> None:
+        """Has every large array read again. Some writes, such as a shuffle's, leave no mark."""
+        self._arrays.clear()
 
     def items(self, items: "list[Any] | tuple[Any, ...] | np.ndarray") -> bytes | None:
         """The digest of a long sequence of immutable things; None if some item is mutable."""
@@ -124,6 +130,22 @@ def arm(array: np.ndarray) -> None:
     with contextlib.suppress(AttributeError):  # Without it, the array is hashed every time.
         if is_writable(array):
             array.flags._warn_on_write = True  # type: ignore[attr-defined]
+
+
+class Freezer:
+    """Makes arrays read-only, or writable again, and keeps their dirty bits through that."""
+
+    def __init__(self, arrays: list[np.ndarray]) -> None:
+        family = {id(a): a for array in arrays for a in (root_array(array), array)}
+        self._arrays = list(family.values())
+        self._clean: list[np.ndarray] = []
+
+    def __call__(self, is_frozen: bool) -> None:
+        self._clean += [array for array in self._arrays if array.flags.num & _DIRTY_BIT]
+        for array in self._arrays:
+            array.flags.writeable = not is_frozen
+        while self._clean and not is_frozen:
+            arm(self._clean.pop())
 
 
 def _pointer_digest(items: "list[Any] | tuple[Any, ...] | np.ndarray") -> bytes:

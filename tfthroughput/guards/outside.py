@@ -72,7 +72,7 @@ def silence(is_cursor: Callable[[], bool]) -> None:
 class _TextFile(io.TextIOWrapper):
     """A text file whose `tell` still works while it is iterated over."""
 
-    def __next__(self) -> str:
+    def __next__(self) -> str:  # type: ignore[override]
         if line := self.readline():
             return line
         raise StopIteration

@@ -10,7 +10,6 @@ name, and file offsets. These are the only exemptions:
 
 import collections
 import copyreg
-import dis
 import enum
 import functools
 import gc
@@ -23,15 +22,22 @@ import sys
 import types
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
 from tfthroughput.guards import large
+from tfthroughput.guards.code import (
+    MISSING,
+    Slot,
+    is_descriptor,
+    is_plain,
+    loads_by_index,
+    names_in,
+)
 from tfthroughput.guards.kinds import (
     LOCKS,
-    contents_of,
     function_of,
     image_iterator_methods,
     is_image_iterator,
@@ -42,81 +48,15 @@ from tfthroughput.guards.kinds import (
     state_digest,
 )
 from tfthroughput.guards.large import offset_in
-from tfthroughput.rewrite.text import nested_code
 from tfthroughput.usercode import is_library
 
 _CODE = (types.FunctionType, type, types.ModuleType)
-_MISSING = "<missing>"
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 warnings.filterwarnings("ignore", "Pickle, copy, and deepcopy support", DeprecationWarning)
 
 
 class Uncheckable(Exception):
     """Something reachable has state that cannot be read."""
-
-
-class Slot(NamedTuple):
-    """A global or a class attribute: a place for state that no argument leads to."""
-
-    owner: Any
-    name: str
-
-    def get(self) -> Any:
-        if isinstance(self.owner, types.CellType):
-            return (contents_of(self.owner) or [_MISSING])[0]
-        namespace = self.owner if isinstance(self.owner, dict) else vars(self.owner)
-        return namespace.get(self.name, _MISSING)
-
-    def set(self, value: Any) -> None:
-        if isinstance(self.owner, dict):
-            self.owner[self.name] = value
-        else:
-            setattr(self.owner, self.name, value)
-
-    def unset(self) -> None:
-        if isinstance(self.owner, dict):
-            del self.owner[self.name]
-        else:
-            delattr(self.owner, self.name)
-
-    def is_set(self) -> bool:
-        return self.get() is not _MISSING
-
-
-class _Names(NamedTuple):
-    all: frozenset[str]
-    globals: tuple[str, ...]
-    imports: tuple[str, ...]
-    catches: bool
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> _Names:
-    steps = [step for part in nested_code(code) for step in dis.get_instructions(part)]
-    names = {name for part in nested_code(code) for name in part.co_names}
-    used = {s.argval for s in steps if s.opname.endswith("_GLOBAL") or s.opname == "LOAD_NAME"}
-    imports = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
-    handlers = sum(step.opname == "POP_EXCEPT" for step in steps)
-    withs = sum(step.opname == "WITH_EXCEPT_START" for step in steps)
-    catches = handlers > withs * (1 if sys.version_info < (3, 11) else 2)
-    return _Names(frozenset(names), tuple(sorted(used)), tuple(sorted(imports)), catches)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_plain(kind: type) -> bool:
-    """Whether instances keep all their state in attributes."""
-    return not is_library(kind.__module__) and all(
-        base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
-        for base in kind.__mro__[:-1]
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _loads_by_index(kind: type) -> bool:
-    method = getattr(kind, "__getitem__", None)
-    is_own = isinstance(method, types.FunctionType) and not is_library(method.__module__)
-    return is_own or is_image_iterator(kind) or kind.__module__.startswith(("h5py", "zarr"))
 
 
 class Walk:
@@ -133,6 +73,7 @@ class Walk:
         opens_watched: Whether to look inside watched containers.
         follows_code: Whether to go on to globals and class attributes.
         reads_random: Whether the state of random generators counts.
+        stop_at: Objects not to look into.
 
     Attributes:
         digests: A digest for each root, each attribute of a root, and each slot.
@@ -151,6 +92,7 @@ class Walk:
         opens_watched: bool = True,
         follows_code: bool = True,
         reads_random: bool = True,
+        stop_at: Iterable[object] = (),
     ) -> None:
         self._opens_watched, self._follows_code = opens_watched, follows_code
         self._reads_random = reads_random and depth != "outline"
@@ -158,7 +100,7 @@ class Walk:
         self.names = set(names)
         self.digests: dict[str, bytes] = {}
         self.objects: list[Any] = []
-        self.numbers: dict[int, int] = {}
+        self.numbers: dict[int, int] = dict.fromkeys(map(id, stop_at), -1)
         self.random_generators: list[Any] = []
         self.arrays: list[tuple[int, np.ndarray]] = []
         self.large_arrays: list[np.ndarray] = []
@@ -188,6 +130,8 @@ class Walk:
                 self._visit(self._top, self._label.rpartition(".")[2])
             except RecursionError:
                 raise Uncheckable(f"`{self._label}` is nested too deeply") from None
+            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+                raise Uncheckable(f"`{self._label}` cannot be inspected ({error!r})") from None
             self._parts.append(self.digests.get(self._label))
             self.digests[self._label] = large.atoms_digest(self._parts)
             if not self._waiting:
@@ -219,7 +163,7 @@ class Walk:
         elif isinstance(value, np.generic | np.dtype | enum.Enum):
             parts.append(repr(value))
         else:
-            if name and _loads_by_index(value if isinstance(value, type) else kind):
+            if name and loads_by_index(value if isinstance(value, type) else kind):
                 self.indexables |= {name, "self"}
             if name and (callable(value) or isinstance(value, classmethod)):
                 self._name(value, name)
@@ -367,7 +311,7 @@ class Walk:
             self._visit(Slot(cell, "cell_contents").get(), name)
 
     def _follow(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        names = _names_in(code)
+        names = names_in(code)
         self.names |= names.all
         self.has_handlers |= names.catches
         for name in names.globals:
@@ -396,7 +340,7 @@ class Walk:
                         self._slot(base, name, label)
                     else:
                         self._by_name.append((base, name, label))
-                elif not is_special and not name.startswith("_abc_") and not _is_descriptor(member):
+                elif not is_special and not name.startswith("_abc_") and not is_descriptor(member):
                     self._slot(base, name, label)
 
     def _generator(self, generator: Any) -> None:
@@ -453,12 +397,12 @@ class Walk:
             raise Uncheckable(f"`{self._label}` holds a file whose state cannot be read") from None
 
     def _instance(self, value: Any) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         self._class(kind, is_called=False)
-        if _is_plain(kind) or is_image_iterator(kind):
+        if is_plain(kind) or is_image_iterator(kind):
             attributes = dict(getattr(value, "__dict__", ()))
             for name in copyreg._slotnames(kind):  # type: ignore[attr-defined]
-                attributes[name] = getattr(value, name, _MISSING)
+                attributes[name] = getattr(value, name, MISSING)
             for name in sorted(attributes.keys() - self._ignored):
                 if value is self._top and self._label.count(".") < 2:
                     self._waiting.append((f"{self._label}.{name}", attributes[name]))
@@ -474,7 +418,3 @@ class Walk:
         if not isinstance(recipe, str):
             items = [None if part is None else list(part) for part in recipe[3:5]]
             self._visit((*recipe[1:3], *items))
-
-
-def _is_descriptor(member: object) -> bool:
-    return hasattr(type(member), "__get__") and not hasattr(member, "__wrapped__")

@@ -209,7 +209,9 @@ class Attachment:
 
         function = getattr(model, f"{hook}_function", None)
         stock = str(getattr(function, "__module__", "")).startswith("keras.")
-        stock = stock and not frameworks.is_legacy(model)
+        # Where Keras itself fetches inside its graph, fetching from Python would be slower.
+        names = getattr(getattr(function, "__code__", None), "co_names", ())
+        stock = stock and "get_next_as_optional" in names
         tuned = getattr(model, "autotune_steps_per_execution", False)
         probe = TensorFlowProbe(loop, 1024 if tuned else self._per_call, stock=stock)
         return probe.wrap

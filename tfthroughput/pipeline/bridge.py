@@ -19,8 +19,7 @@ from tfthroughput.pipeline.reading import Reading
 from tfthroughput.pipeline.signature import Signature
 from tfthroughput.workers.failures import SourceTraceback, describe
 
-DATA, NOTHING_YET, ENDED = np.int64(0), np.int64(1), np.int64(2)
-WELL_IN = 32  # An iteration that is dropped before this many elements is only a peek.
+DATA, NOTHING_YET, MARKED, ENDED = map(np.int64, range(4))
 _HEARTBEAT_S, _ABANDONED_S = 0.1, 1.0
 _numbers = itertools.count()
 _outlets: dict[int, "Outlet"] = {}
@@ -70,10 +69,9 @@ def _two_iterators() -> Exception:
 def release(number: int) -> None:
     """No dataset or iterator refers to this outlet any more."""
     if outlet := _outlets.pop(number, None):
-        for token, (owner, reading) in list(_readings.items()):
+        for token, (owner, _) in list(_readings.items()):
             if owner is outlet:
-                reading.close()
-                _readings.pop(token, None)
+                _end(token)
         outlet.feed.close()
     interrupt.watch(bool(_outlets))
 
@@ -81,13 +79,12 @@ def release(number: int) -> None:
 def iterate(number: int) -> Iterator[int]:
     """Yields a token for one iteration, and ends that iteration when TensorFlow drops it."""
     token, outlet = next(_numbers), _outlets[int(number)]
-    reading = outlet.begin()
-    _readings[token] = outlet, reading
+    _readings[token] = outlet, outlet.begin()
+    del outlet
     try:
         yield token
     finally:
-        reading.close()
-        _readings.pop(token, None)
+        _end(token)
 
 
 def pull(token: int, blanks: list[np.ndarray]) -> list[Any]:
@@ -95,37 +92,40 @@ def pull(token: int, blanks: list[np.ndarray]) -> list[Any]:
     if outlet is None or reading is None or _is_exiting:
         return [ENDED, *blanks]
     if block := reading.take(_HEARTBEAT_S):
-        return [DATA, *(block.leaves if outlet.is_stacked else [a[0, ...] for a in block.leaves])]
+        flag = MARKED if reading.taken == reading.mark else DATA
+        return [flag, *(block.leaves if outlet.is_stacked else [a[0, ...] for a in block.leaves])]
     if interrupt.is_pending():
         reading.ending = reading.ending or InterruptedError()
     return [ENDED if reading.ending else NOTHING_YET, *blanks]
 
 
-def settle(token: int) -> bool:
-    """Runs when the consumer itself reaches the end, behind the prefetch buffer."""
-    _, reading = _readings.get(int(token), (None, None))
-    if reading and isinstance(reading.ending, StopIteration):
-        _guarded(reading.finish)
-    elif reading and reading.ending and not interrupt.is_pending():
-        _raise(reading.ending)
-    return False
-
-
-def reach(token: int, count: int) -> bool:
-    """Runs when the consumer takes element number `WELL_IN`, or the last of a known length."""
+def settle(token: int, flag: int) -> bool:
+    """Runs when the consumer itself, behind the prefetch buffer, reaches the mark or the end."""
     outlet, reading = _readings.get(int(token), (None, None))
-    if outlet and reading and count == outlet.length:
-        _guarded(reading.finish)
-    elif outlet and reading:
-        reading.is_well_in = outlet.length is None
-    return True
+    if outlet and reading:
+        if flag == MARKED and outlet.length is None:
+            reading.is_well_in = True
+        elif flag == MARKED or isinstance(reading.ending, StopIteration):
+            _finish(token)
+        elif reading.ending:
+            _end(token)  # The error will refer to the iterator, which could then never be dropped.
+            if not interrupt.is_pending():
+                _raise(reading.ending)
+    return bool(flag == MARKED)
 
 
-def _guarded(function: Any) -> None:
+def _finish(token: int) -> None:
     try:
-        function()
-    except Exception as error:
+        _readings[int(token)][1].finish()
+    except Exception as error:  # From the user's `on_epoch_end`.
         _raise(error)
+    finally:
+        _end(token)
+
+
+def _end(token: int) -> None:
+    if entry := _readings.pop(int(token), None):
+        entry[1].close()
 
 
 def _raise(error: Exception) -> None:

@@ -1,6 +1,6 @@
 """The `tf.data` graph on top of a feed.
 
-    one token per iteration -> pull blocks -> prefetch -> end or error -> shapes -> count
+    one token per iteration -> pull blocks -> prefetch -> end or error -> shapes -> unbatch
 
 The end of a pass is noticed behind the prefetch buffer, so that reading ahead never counts as
 finishing. A pull that has nothing returns within a moment, so TensorFlow can always cancel it.
@@ -20,7 +20,7 @@ from tfthroughput.pipeline.feed import Feed
 from tfthroughput.pipeline.signature import Field, Shape, Signature, tidy
 from tfthroughput.workers.parcels import aligned_copy
 
-_STACKED_BYTES = 32 << 10  # Smaller elements cross into TensorFlow many at a time.
+_STACKED_BYTES = 160 << 10  # Smaller elements cross into TensorFlow many at a time.
 _plain = tf.autograph.experimental.do_not_convert
 
 
@@ -75,10 +75,6 @@ def _anchor(number: int) -> Any:
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
-def _call(function: Any, *arguments: Any) -> Any:
-    return tf.ensure_shape(tf.numpy_function(function, list(arguments), tf.bool), ())
-
-
 def _tokens(anchor: Any) -> Any:
     spec = tf.TensorSpec((), tf.int64)
     return tf.data.Dataset.from_generator(bridge.iterate, output_signature=spec, args=[anchor[0]])
@@ -87,7 +83,8 @@ def _tokens(anchor: Any) -> Any:
 def build(feed: Feed, signature: Signature) -> tf.data.Dataset:
     is_small = all(b.nbytes <= _STACKED_BYTES * b.count for b in feed.first_blocks)
     is_ranked = all(field.shape is not None for field in signature.fields)
-    is_stacked = is_small and is_ranked and not signature.dense_shapes
+    has_gaps = "'none'" in repr(signature.structure)  # `unbatch` cannot take None.
+    is_stacked = is_small and is_ranked and not signature.dense_shapes and not has_gaps
     outlet = bridge.Outlet(feed, signature, is_stacked)
     length, pull = outlet.length, functools.partial(bridge.pull, blanks=outlet.blanks)
     dtypes = [tf.string if f.dtype.hasobject else tf.as_dtype(f.dtype) for f in signature.fields]
@@ -101,24 +98,17 @@ def build(feed: Feed, signature: Signature) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensors(token).repeat().map(_plain(pulled))
 
     def goes_on(token: Any, flag: Any, *_: Any) -> Any:
-        return tf.cond(flag == bridge.ENDED, lambda: _call(bridge.settle, token), lambda: True)
+        def settled() -> Any:
+            return tf.ensure_shape(tf.numpy_function(bridge.settle, [token, flag], tf.bool), ())
+
+        return tf.cond(flag >= bridge.MARKED, settled, lambda: True)
 
     def is_data(token: Any, flag: Any, *_: Any) -> Any:
-        return flag == bridge.DATA
+        return flag != bridge.NOTHING_YET
 
-    def stacked(token: Any, flag: Any, *leaves: Any) -> Any:
+    def shaped(token: Any, flag: Any, *leaves: Any) -> Any:
         for leaf, field in zip(leaves, signature.fields, strict=True):
-            leaf.set_shape((None, *(field.shape or ())))
-        return (tf.fill(tf.shape(leaves[0])[:1], token),) * 2 + leaves
-
-    def counted(index: Any, element: Any) -> Any:
-        token, _, *leaves = element
-        is_mark = index + 1 == (length or bridge.WELL_IN)
-        done = tf.cond(is_mark, lambda: _call(bridge.reach, token, index + 1), lambda: True)
-        with tf.control_dependencies([done]):
-            leaves = [tf.identity(leaf) for leaf in leaves]
-        for leaf, field in zip(leaves, signature.fields, strict=True):
-            leaf.set_shape(field.shape)
+            leaf.set_shape((None, *(field.shape or ())) if is_stacked else field.shape)
         return _nested(signature.structure, iter(leaves), iter(signature.dense_shapes))
 
     with tf.device("CPU"):
@@ -126,10 +116,9 @@ def build(feed: Feed, signature: Signature) -> tf.data.Dataset:
     dataset = dataset.flat_map(_plain(_tokens)).flat_map(_plain(pulls))
     if feed.options.prefetch:
         dataset = dataset.prefetch(feed.options.prefetch)
-    dataset = dataset.take_while(_plain(goes_on)).filter(_plain(is_data))
+    dataset = dataset.take_while(_plain(goes_on)).filter(_plain(is_data)).map(_plain(shaped))
     if is_stacked:
-        dataset = dataset.map(_plain(stacked)).unbatch()
-    dataset = dataset.enumerate().map(_plain(counted))
+        dataset = dataset.unbatch()
     if length is not None:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
     options = tf.data.Options()
@@ -158,7 +147,7 @@ class _Converted(tf.data.Dataset):
 
     def __iter__(self) -> Any:
         iterator = super().__iter__()
-        iterator.__class__ = _unwrapping(type(iterator))
+        iterator.__class__ = _unwrapping(iterator.__class__)
         return iterator
 
 

@@ -1,16 +1,17 @@
 """One live iterator over a dataset: a thread that keeps the stages moving, and its outlet."""
 
-import contextlib
-import queue
+import collections
+import sys
 import threading
 import time
 from collections.abc import Iterator
 
-from tfthroughput.pipeline.elements import Block
+from tfthroughput.pipeline.elements import Block, join
 from tfthroughput.pipeline.feed import Feed, Pass
 from tfthroughput.pipeline.signature import Signature
 
-_TICK_S = 0.05
+WELL_IN = 32  # An iteration that is dropped before this many elements is only a peek.
+_MOST_WAITING, _WAITING_BYTES = 16, 1 << 20
 _CLOSE_S = 1.5
 
 
@@ -22,15 +23,21 @@ class Reading:
         signature: What it promised.
         length: The length that it published.
         singly: Whether each block must hold one element.
+
+    Attributes:
+        mark: The element, counted from 1, whose arrival at the consumer matters: the last of a
+            known length, or else number `WELL_IN`.
     """
 
     def __init__(self, feed: Feed, signature: Signature, length: int | None, singly: bool) -> None:
         self._feed, self._signature, self._length, self._singly = feed, signature, length, singly
-        self._outlet: queue.Queue[Block | Exception] = queue.Queue(1)
+        self._waiting: collections.deque[Block | Exception] = collections.deque()
+        self._waiting_bytes = 0
+        self._changed = threading.Condition()
         self._pass: Pass | None = None
         self._is_closed = threading.Event()
         self._is_finished = False
-        self.is_well_in = False
+        self.mark, self.taken, self.is_well_in = length or WELL_IN, 0, False
         self.ending: Exception | None = None
         self.taken_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -86,22 +93,41 @@ class Reading:
             ended, self._pass = self._pass, None
             ended.close(self._is_finished)
 
+    def _has_room(self) -> bool:
+        is_small = len(self._waiting) < _MOST_WAITING and self._waiting_bytes < _WAITING_BYTES
+        return self._is_closed.is_set() or not self._waiting or (is_small and not self._singly)
+
     def _put(self, item: Block | Exception) -> None:
-        while not self._is_closed.is_set():
-            with contextlib.suppress(queue.Full):
-                return self._outlet.put(item, timeout=_TICK_S)
+        with self._changed:
+            self._changed.wait_for(self._has_room)
+            self._waiting.append(item)
+            self._waiting_bytes += item.nbytes if isinstance(item, Block) else 0
+            self._changed.notify_all()
 
     def take(self, timeout_s: float) -> Block | None:
-        """The next block. None if there is none yet, or if `ending` has been set."""
+        """The blocks that are waiting, as one. None if there are none, or if `ending` is set."""
         self.taken_at = time.monotonic()
-        try:
-            item = self.ending or self._outlet.get(timeout=timeout_s)
-        except queue.Empty:
-            return None
-        if isinstance(item, Exception):
-            self.ending = item
-            return None
-        return item
+        with self._changed:
+            if self.ending or not self._changed.wait_for(lambda: self._waiting, timeout_s):
+                return None
+            first = self._waiting.popleft()
+            self._changed.notify_all()
+            if isinstance(first, Exception):
+                self.ending = first
+                return None
+            # The marked element travels alone, so the graph can tell when it is handed over.
+            before_mark = self.mark - 1 - self.taken
+            room = max(1, before_mark) if before_mark >= 0 else sys.maxsize
+            blocks = [first]
+            while self._waiting and getattr(self._waiting[0], "layout", None) == first.layout:
+                blocks.append(self._waiting.popleft())  # type: ignore[arg-type]
+            block = join(blocks)
+            if block.count > room:
+                self._waiting.appendleft(block.part(slice(room, None)))
+                block = block.part(slice(room))
+            self._waiting_bytes -= block.nbytes
+            self.taken += block.count
+        return block
 
     def finish(self) -> None:
         """The consumer has had the whole pass."""
@@ -113,8 +139,9 @@ class Reading:
         if self.is_well_in and not self._is_finished and not self._is_closed.is_set():
             self._feed.abandon_late()
         self._is_closed.set()
-        with contextlib.suppress(queue.Empty):
-            self._outlet.get_nowait()
+        with self._changed:
+            self._waiting.clear()
+            self._changed.notify_all()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(_CLOSE_S)
 

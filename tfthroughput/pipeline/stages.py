@@ -9,7 +9,8 @@ from tfthroughput.pipeline.elements import Block, Stream, field_names, join
 
 def shuffled(upstream: Stream, size: int, key: int) -> Stream:
     """Each element takes the place of a random one in a buffer of `size`, which goes out."""
-    random, buffer = np.random.default_rng(key), []
+    random = np.random.default_rng(key)
+    buffer: list[Block] = []
     for block in upstream:
         if block is None:
             yield None
@@ -69,7 +70,7 @@ def _stacked(samples: list[Block], first: int) -> Block:
                 or leaf.dtype.hasobject != expected.dtype.hasobject
             ):
                 raise ValueError(
-                    f"Sample {number}, field `{name}`: a batch needs samples of one shape and kind, "
+                    f"Sample {number}, field `{name}`: a batch needs samples that are alike, "
                     f"here {expected.shape[1:]} {expected.dtype}. Received: {leaf.shape[1:]} "
                     f"{leaf.dtype}. Pad or resize them, in the source or with `map_fn`."
                 )

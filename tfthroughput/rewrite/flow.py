@@ -144,7 +144,7 @@ class Flow:
             node = self.of[statement]
             node.may_raise_to = catchers
             if isinstance(statement, LOOPS):
-                inner = {ast.Break: after, ast.Continue: node}
+                inner: dict[type, Node] = {ast.Break: after, ast.Continue: node}
                 node.successors.add(self._link(statement.body, node, inner, catchers))
                 if not is_endless(statement):
                     node.successors.add(self._link(statement.orelse, after, jumps, catchers))

@@ -67,7 +67,7 @@ def _definitions(node: ast.AST, code: CodeType, owner: str) -> Iterator[tuple[as
     """Nodes that could be `code`, each with the name of the class it stands in."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.FunctionDef):
-            first = min(part.lineno for part in [child, *child.decorator_list])
+            first = min([child.lineno, *(part.lineno for part in child.decorator_list)])
             if (child.name, first) == (code.co_name, code.co_firstlineno):
                 yield child, owner
         elif isinstance(child, ast.Lambda | ast.GeneratorExp):
@@ -164,4 +164,5 @@ class Text:
                 ast.fix_missing_locations(scope), self.code.co_filename, "exec", dont_inherit=True
             )
         code = next(c for c in nested_code(module) if c.co_name == function.name)
-        return code.replace(co_name=self.code.co_name)
+        names = {n: getattr(self.code, n) for n in ("co_name", "co_qualname") if hasattr(code, n)}
+        return code.replace(**names)

@@ -44,9 +44,9 @@ def _slots(loaded: Loaded) -> dict[Key, Slot]:
     return slots
 
 
-def _digest(slot: Slot, depth: str = "all") -> bytes | None:
+def _digest(slot: Slot, **options: Any) -> bytes | None:
     try:
-        return Walk({"": slot.get()}, memo=snapshot.memo, follows_code=False, depth=depth).digest
+        return Walk({"": slot.get()}, memo=snapshot.memo, follows_code=False, **options).digest
     except Uncheckable:
         return None
 
@@ -56,13 +56,17 @@ class Changes:
 
     def __init__(self, loaded: Loaded) -> None:
         self._loaded = loaded
-        self._before = {key: _digest(slot) for key, slot in _slots(loaded).items()}
+        value = loaded.source.value  # A value that refers back to it does not change with it.
+        self._digest = functools.partial(
+            _digest, stop_at=[value, getattr(value, "__self__", value)]
+        )
+        self._before = {key: self._digest(slot) for key, slot in _slots(loaded).items()}
 
     def collect(self) -> dict[Key, Parcel | None]:
         """The new values; None for one that cannot be sent."""
         slots = _slots(self._loaded)
         changed = [
-            key for key, slot in slots.items() if _digest(slot) != self._before.get(key, b"")
+            key for key, slot in slots.items() if self._digest(slot) != self._before.get(key, b"")
         ]
         known: dict[int, Any] = {id(value): n for n, value in enumerate(self._loaded.definitions)}
         for key, slot in slots.items():
@@ -99,7 +103,7 @@ class Carried:
                     values[number, name] = unpack(parcel, None, resolve=resolve)
         for (number, name), value in values.items():
             slot = Slot(owners[number], name)
-            self._values[id(slot.owner), name] = slot, value, _digest(slot, "sample")
+            self._values[id(slot.owner), name] = slot, value, _digest(slot, depth="sample")
         return [name for (_, name), parcel in changes.items() if parcel is None]
 
     @contextlib.contextmanager
@@ -107,7 +111,7 @@ class Carried:
         self._values = {
             key: entry
             for key, entry in self._values.items()
-            if _digest(entry[0], "sample") == entry[2]
+            if _digest(entry[0], depth="sample") == entry[2]
         }
         originals = {key: (slot.is_set(), slot.get()) for key, (slot, *_) in self._values.items()}
         for slot, value, _ in self._values.values():

@@ -42,6 +42,7 @@ patches: dict[CodeKey, types.CodeType] = {}
 _LIVE = (queue.Queue, queue.SimpleQueue, threading.Thread, threading.Event, threading.Semaphore)
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "torch")
 _TRAINABLE = ("Layer", "Module", "Variable", "Session", "DatasetV2", "OwnedIterator", "Function")
+_MEMOISED: Any = type(functools.cache(len))
 _MODULE_DETAILS = ("__name__", "__package__", "__file__", "__path__")
 
 
@@ -175,6 +176,11 @@ class SourcePickler(cloudpickle.Pickler):
             return getattr, (np.random.mtrand, "_rand")
         if value is random.random.__self__:  # type: ignore[attr-defined]
             return getattr, (random, "_inst")
+        if isinstance(value, _MEMOISED):
+            if is_at_home(value):
+                self._needs(value.__module__)
+                return NotImplemented
+            return _memoised, (value.__wrapped__, value.cache_parameters())
         if is_read_only_hdf5(value):
             return _open_hdf5, (value.file.filename, None if value.name == "/" else value.name)
         refuse_if_live(value)
@@ -262,6 +268,10 @@ def _empty_cell() -> types.CellType:
     return types.CellType()
 
 
+def _memoised(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
 def _lock() -> Any:
     return threading.Lock()
 
@@ -314,9 +324,10 @@ def _closed_file() -> io.BytesIO:
 
 
 def _reopen(path: str, decoding: tuple[str, str] | None, offset: int) -> Any:
-    file: Any = (
-        open_text(path, encoding=decoding[0], errors=decoding[1]) if decoding else open(path, "rb")
-    )
+    if decoding:
+        file: Any = open_text(path, encoding=decoding[0], errors=decoding[1])
+    else:
+        file = open(path, "rb")  # noqa: SIM115
     file.seek(offset)
     return file
 

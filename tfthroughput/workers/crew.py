@@ -3,11 +3,11 @@
 import collections
 import contextlib
 import pickle
+import selectors
 import signal
 import time
 import weakref
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ class Crew:
     """Hires children, hears from them, and opens what they send.
 
     A block that is *lent* stays in its segment, which is reused when the last array or tensor that
-    looks at it is dropped. A consumer may hold blocks for ever, so past `most_lent` they are copied.
+    looks at it is dropped. Past `most_lent`, blocks are copied: a consumer may hold them.
     """
 
     def __init__(self, remote: Launcher | None, totals: Totals, most_lent: int) -> None:
@@ -83,6 +83,8 @@ class Crew:
         self.result_pool, self.chunk_pool = Pool(), Pool()
         self.working: list[Member] = []
         self._idle: list[Member] = []
+        self._watched: list[Member] = []
+        self._selector: Any = None
         self._most_lent = most_lent
         self._lent: set[int] = set()
         self._deaths: set[Died] = set()
@@ -102,10 +104,16 @@ class Crew:
 
     def poll(self, timeout_s: float) -> list[tuple[Member, Any]]:
         """The messages that have arrived. A child that has gone gives `Died`."""
-        members = {member.process.connection: member for member in self.working}
+        if self._watched != self.working:
+            self._watched = list(self.working)
+            self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+            for member in self.working:
+                self._selector.register(member.process.connection, selectors.EVENT_READ, member)
+        if not self.working:
+            time.sleep(timeout_s)
         events = []
-        for connection in wait(list(members), timeout_s):
-            member = members[connection]  # type: ignore[index]
+        for key, _ in self._selector.select(timeout_s) if self.working else []:
+            member = key.data
             try:
                 message = pickle.loads(member.process.connection.recv_bytes())
             except (EOFError, OSError):  # An empty message is an `EOFError` too.
@@ -150,6 +158,7 @@ class Crew:
             self.dismiss(member)
         self.result_pool.clear()
         self.chunk_pool.clear()
+        self._watched, self._selector = [], None
         self.local.close()
 
     def open(self, parcel: Parcel, segment: Segment | None, pool: Pool) -> Any:

@@ -10,7 +10,7 @@ from tfthroughput.notices import notify
 from tfthroughput.workers.crew import Crew, Member
 from tfthroughput.workers.failures import WorkerError, error_of
 from tfthroughput.workers.messages import Began, Died, Failure, Job, Result, Ticket
-from tfthroughput.workers.segments import Segment
+from tfthroughput.workers.segments import Segment, address_of
 from tfthroughput.workers.sizing import Sizing
 
 BUDGET_BYTES = 2 << 30
@@ -95,7 +95,7 @@ class Desk:
     def issue(
         self, number: int, work: Callable[[Any], Any] | None = None, worker: Member | None = None
     ) -> Member:
-        worker = worker if worker in self.load else self.free_worker()
+        worker = worker if worker and worker in self.load else self.free_worker()
         segment = self._crew.result_pool.take() if self._crew.launcher.shares_memory else None
         self.orders[number] = Order(number, work, segment, worker)
         self._send(self.orders[number])
@@ -105,7 +105,7 @@ class Desk:
         segment = order.segment
         work = order.work(segment and segment.memory) if order.work else None
         self.load[order.worker] += 1
-        order.worker.send(Ticket(order.number, segment and segment.address, work, order.deaths > 0))
+        order.worker.send(Ticket(order.number, address_of(segment), work, order.deaths > 0))
 
     def handle(self, worker: Member, message: Any) -> Order | None:
         """Takes in a worker's message; returns the order that it completes, if any."""

@@ -12,6 +12,7 @@ from typing import Any
 from tfthroughput.guards.state import Uncheckable, Walk
 from tfthroughput.rewrite.emit import Site
 from tfthroughput.rewrite.text import Refusal
+from tfthroughput.sources import snapshot
 from tfthroughput.usercode import is_own_file
 from tfthroughput.workers.inspection import Inspection, first_difference
 from tfthroughput.workers.link import Link
@@ -85,7 +86,7 @@ class Director:
         self._check_s = float("inf")
         self._result_bytes = 0
         self._rejected: collections.deque[bool] = collections.deque(maxlen=96)
-        self._has_rejected = False
+        self._has_rejected = self._has_run_unguarded = False
         self._waited_s = link.waited_s
         self.cursor_since = time.perf_counter()
 
@@ -115,6 +116,9 @@ class Director:
         if self._state == "rehearsing":
             self._consider_hiring(turn, variables)
         is_rehearsal = self._state == "rehearsing" and self._local_count < _REHEARSED_TURNS
+        if self._state == "hired" and self._has_run_unguarded and snapshot.memo:
+            snapshot.memo.distrust()
+            self._has_run_unguarded = False
         for depth in ["all"] * (is_rehearsal or self._state == "hired") + ["outline"]:
             now = time.perf_counter()
             try:
@@ -131,7 +135,7 @@ class Director:
         if turn.result is None:
             if turn.inspection:
                 turn.inspection.seed(turn.number)
-            runtime.full = True
+            runtime.full = self._has_run_unguarded = True
             runtime.is_watching = self._local_count < _LIGHT_TURNS and not runtime.lanes.has_drawn
         turn.started = time.perf_counter(), time.process_time()
         self._waited_s = self._link.waited_s
@@ -254,9 +258,10 @@ class Director:
     def take(self, turn: _LeaderTurn, variables: dict[str, Any]) -> None:
         result, inspection = turn.result, turn.inspection
         assert result and result.evidence and result.parcel and inspection
-        if turn.site.has_cursor:
-            if changed := first_difference(result.evidence.after, inspection.after(variables)):
-                self.restart(turn, f"loading changes `{changed}`, which later turns may use")
+        if turn.site.has_cursor and (
+            changed := first_difference(result.evidence.after, inspection.after(variables))
+        ):
+            self.restart(turn, f"loading changes `{changed}`, which later turns may use")
         turn.jump = result.evidence.jump
         if result.evidence.is_element and turn.site.yielded:
             turn.results = {turn.site.yielded: Forwarded(turn.number, self._link)}

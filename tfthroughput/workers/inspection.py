@@ -1,17 +1,19 @@
 """The state that a turn starts from and leaves, as the owner and the leader both read it."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tfthroughput.guards import large
-from tfthroughput.guards.state import Walk
+from tfthroughput.guards.state import Walk, catches_errors
 from tfthroughput.rewrite.build import Rewrite
 from tfthroughput.rewrite.emit import Site
 from tfthroughput.sources import snapshot
 from tfthroughput.sources.pickling import view_of
+from tfthroughput.usercode import is_library
 from tfthroughput.workers import seeding
 from tfthroughput.workers.turns import runtime
 
@@ -64,24 +66,22 @@ class Inspection:
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
-        """Notes reads of watched containers, and makes writes to large arrays fail."""
-        # A helper that catches errors might hide the failure, so there the dirty bit must do.
-        can_freeze = not self.walk.has_handlers and not self._site.has_cursor
-        frozen = [a for a in self.walk.large_arrays if can_freeze and large.is_writable(a)]
-        for array in frozen:
-            array.flags.writeable = False
+        """Notes reads of watched containers, and makes a payload's write to a large array fail."""
+        arrays = [array for array in self.walk.large_arrays if large.is_writable(array)]
         large.Watched.on_read = self._note_read
+        if arrays:
+            runtime.freeze = large.Freezer(arrays)
+            runtime.freeze(True)
+            if self.walk.has_handlers:
+                sys.settrace(_trace_handlers)
         try:
             yield
         finally:
             large.Watched.on_read = None
-            for array in frozen:
-                with contextlib.suppress(ValueError):
-                    root = large.root_array(array)
-                    root.flags.writeable = array.flags.writeable = True
-            for array in frozen:
-                large.arm(array)
-                large.arm(large.root_array(array))
+            if runtime.freeze:
+                sys.settrace(None)
+                runtime.freeze(False)
+                runtime.freeze = None
 
     def _note_read(self, container: Any, key: Any) -> None:
         number = self._first_walk.numbers.get(id(container))
@@ -119,6 +119,17 @@ class Inspection:
         other = self.walk.objects[number]
         root = large.root_array(other)
         return view_of(root, shape, dtype, offset + large.offset_in(root, other), strides)
+
+
+def _trace_handlers(frame: Any, event: str, argument: Any) -> Any:
+    """Sees a refused write even if a helper of the user's catches the error."""
+    if event == "exception":
+        runtime.note_error(argument[1])
+    elif event == "call":
+        if is_library(frame.f_globals.get("__name__")) or not catches_errors(frame.f_code):
+            return None
+        frame.f_trace_lines = False
+    return _trace_handlers
 
 
 def _item_digest(container: Any, key: Any) -> bytes:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from tfthroughput.sources.snapshot import Snapshot
 from tfthroughput.workers import child
 from tfthroughput.workers.segments import is_portable
 
+_COSTLY_IMPORT_S, _LINGER_S = 1.5, 1.0
 _BOOT = "import sys; sys.path[:] = {path!r}; from tfthroughput.workers.{module} import main; main()"
 
 
@@ -78,7 +80,7 @@ class _Server:
         self._search_path = list(sys.path)
         self._stop = weakref.finalize(self, _end_program, self._program, self._control)
         self._stop.atexit = False  # It goes by itself, once the children have been stopped.
-        self.can_fork = True
+        self.can_fork, self.import_s = True, 0.0
 
     def suits(self, snapshot: Snapshot) -> bool:
         same = all(self._modules.get(name, file) == file for name, file in snapshot.modules.items())
@@ -102,7 +104,9 @@ class _Server:
 
     def preload(self, snapshot: Snapshot) -> bool:
         if new := [name for name in snapshot.modules if name not in self._modules]:
+            start = time.monotonic()
             self.can_fork = self._ask("preload", new)
+            self.import_s += time.monotonic() - start
             self._modules |= snapshot.modules
         return self.can_fork
 
@@ -152,4 +156,10 @@ class LocalLauncher:
         return Process(connection, lambda: _end_program(program))
 
     def close(self) -> None:
-        self._server = None
+        server, self._server = self._server, None
+        if server and server.import_s > _COSTLY_IMPORT_S:
+            # A script that converts in a loop would otherwise pay for the imports each time.
+            linger = threading.Timer(_LINGER_S, lambda: server)
+            linger.daemon = True
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+                linger.start()

@@ -5,6 +5,7 @@ parent does. The other samples the stack of the thread that runs the source.
 """
 
 import collections
+import os
 import pickle
 import queue
 import random
@@ -114,12 +115,16 @@ class Link:
         return int(memory.rss - getattr(memory, "shared", 0))
 
     def _sample(self) -> None:
-        jitter = random.Random(0)
+        jitter, interval_s = random.Random(os.getpid()), _SAMPLE_S
         lines: dict[tuple[str, int], float] = collections.defaultdict(float)
         told_busy, told_cpu, peak = 0.0, time.process_time(), 0
         sampled_busy, reported = 0.0, time.perf_counter()
         while self.has_job.wait():
-            time.sleep(_SAMPLE_S * (0.5 + jitter.random()))
+            # Workers that wait for I/O come in dozens, so each is sampled less often.
+            cpu = time.process_time()
+            time.sleep(interval_s * (0.5 + jitter.random()))
+            is_waiting = time.process_time() - cpu < interval_s / 10
+            interval_s = 5 * _SAMPLE_S if is_waiting else _SAMPLE_S
             if on_tick := self.on_tick:
                 on_tick()
             now, since, seeking = time.perf_counter(), self.busy_since, self.seeking_since

@@ -74,9 +74,11 @@ class Outbox:
         for block in blocks:
             self.wait_for_room()
             unsent -= block.count
+            start = time.perf_counter()
             parcel = pack(block, self._link.memory(self._credits.popleft().address))
             position = self._position - unsent * self._hosts
             self._link.send(Chunk(parcel, None, position, self.is_clean, self.has_drawn))
+            self._link.waited_s += time.perf_counter() - start  # It is not the source's time.
         self._sent_at = time.perf_counter()
 
     def _send_stale(self) -> None:

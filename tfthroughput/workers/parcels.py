@@ -1,4 +1,4 @@
-"""A value on its way to another process: a small pickle, and its arrays in a segment if they fit."""
+"""A value on its way to another process: a small pickle, and its arrays in a segment."""
 
 import io
 import pickle

@@ -7,17 +7,19 @@ source seeded alike stay alike.
 """
 
 import contextlib
+import ctypes
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_128_intdigest
+from xxhash import xxh3_128_digest, xxh3_128_intdigest
 
 from tfthroughput.guards.kinds import random_state, set_random_state, state_digest
 
 SHARED: tuple[Any, ...] = (np.random.mtrand._rand, random.random.__self__)  # type: ignore[attr-defined]
+_MT19937_BYTES = 4 * 625
 _SELF_SEEDING = frozenset({"imgaug", "cv2", "torch", "torchvision", "torchaudio", "tensorflow"})
 
 
@@ -129,8 +131,13 @@ def borrowed(key: int) -> Iterator[None]:
 
 
 def shared_digest() -> bytes:
-    states = b"".join(state_digest(random_state(generator)) for generator in SHARED)
-    return states + repr(entropy.place).encode()
+    """Where the shared streams stand. NumPy's is read in place: `get_state` is slow."""
+    source = SHARED[0]._bit_generator
+    if type(source) is np.random.MT19937:
+        state = ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES)
+    else:
+        state = state_digest(random_state(source))
+    return xxh3_128_digest(state + repr((hash(SHARED[1].getstate()[1]), entropy.place)).encode())
 
 
 def take_over(on_seed: Callable[[Any], None]) -> None:

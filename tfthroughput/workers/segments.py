@@ -106,6 +106,10 @@ class Segment:
         return segment
 
 
+def address_of(segment: Segment | None) -> Address | None:
+    return segment.address if segment else None
+
+
 def spare_descriptors() -> int:
     """How many more files this process can open and still leave some to the user."""
     if os.name == "nt":

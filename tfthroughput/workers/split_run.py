@@ -28,10 +28,10 @@ from tfthroughput.workers.messages import (
     Waiting,
 )
 from tfthroughput.workers.parcels import Parcel
-from tfthroughput.workers.segments import Segment
+from tfthroughput.workers.segments import Segment, address_of
 from tfthroughput.workers.sizing import Sizing
 
-_CREDITS = 3
+_CREDITS, _SMALL_CREDITS = 3, 12
 _MOST_DEATHS = 12
 
 
@@ -76,7 +76,10 @@ class SplitRun:
             self._start()
             while self._ready or self._outcome is None:
                 self._pump()
-                yield self._ready.popleft() if self._ready else None
+                if not self._ready:
+                    yield None
+                while self._ready:
+                    yield self._ready.popleft()
             if isinstance(self._outcome, Exception):
                 raise self._outcome
             self._progress.end, self._progress.total = self._outcome, self._outcome.total
@@ -135,12 +138,12 @@ class SplitRun:
             self._has_said_go = True
             self._leader.send(Go())
         size = max(self._crew.chunk_pool.size, self._crew.result_pool.size)
-        while len(self._credits) + len(self._ready) < (
-            1 if is_planning or size > BUDGET_BYTES // 8 else _CREDITS
-        ):
+        room = _CREDITS if size else _SMALL_CREDITS
+        room = 1 if is_planning or size > BUDGET_BYTES // 8 else room
+        while len(self._credits) + len(self._ready) < room:
             segment = None if self._is_forwarding else self._crew.chunk_pool.take()
             self._credits.append(segment)
-            self._leader.send(Credit(segment and segment.address))
+            self._leader.send(Credit(address_of(segment)))
         while self._desk and self._tickets and self._desk.has_room():
             self._desk.issue(next(self._tickets))
 
@@ -150,7 +153,7 @@ class SplitRun:
             result = order.result
             if result.evidence and result.evidence.is_element and result.parcel:
                 result = replace(result, parcel=Parcel(b"", (), None))  # It stays here.
-            address = order.segment and order.segment.address
+            address = address_of(order.segment)
             self._leader.send(replace(result, address=address, workers=len(self._desk.load)))
 
     def _from_leader(self, message: Any) -> None:

@@ -58,7 +58,8 @@ def serve(link: Link, job: Job) -> None:
 
     def blocks_for(ticket: Ticket) -> Iterator[Block | None]:
         if job.role == "shards":
-            return shards.read_some(*ticket.work, _SHARD_PATIENCE_S)
+            shard, position = ticket.work
+            return shards.read_some(shard, position, _SHARD_PATIENCE_S)
         first, parcel = ticket.work
         return mapped(function, unpack(parcel, link.memory(ticket.address)), first, job.key, walk)
 

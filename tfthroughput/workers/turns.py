@@ -15,7 +15,12 @@ from tfthroughput.workers.link import Stopped
 from tfthroughput.workers.seeding import Lanes
 
 # Stepping these draws no random numbers, which spares a change of streams.
-_PLAIN_ITERATORS = (type(iter([])), type(iter(range(0))), itertools.cycle, itertools.count)
+_PLAIN_ITERATORS: tuple[type, ...] = (
+    type(iter([])),
+    type(iter(range(0))),
+    itertools.cycle,
+    itertools.count,
+)
 _PLAIN_CONTAINERS = (list, tuple, range, np.ndarray, collections.deque, dict, str, io.IOBase)
 
 
@@ -63,7 +68,7 @@ class _Cursor:
         self._was_full.append(runtime.pin()[0])
 
     def __exit__(self, *_: object) -> None:
-        runtime.full, runtime.pins = self._was_full.pop(), runtime.pins - 1
+        runtime.unpin((self._was_full.pop(), False), None)
 
 
 class _Pinned:
@@ -91,6 +96,7 @@ class Runtime:
         pins: Above 0 while the cursor needs a call's result, so that all of that call is cursor.
         is_seeding: Whether payloads get random streams of their own.
         is_top: Whether what the split function yields goes straight to the consumer.
+        freeze: In a turn's owner, makes large arrays read-only, or writable for the cursor.
     """
 
     END = object()
@@ -105,6 +111,7 @@ class Runtime:
         self.lanes, self.cursor = Lanes(), _Cursor()
         self.current: CountedTurn | None = None
         self._is_stepping = False
+        self.freeze: Callable[[bool], None] | None = None
         self.place = [-(1 << 62), 0]
 
     def turn(self, site: int) -> Turn:
@@ -129,11 +136,15 @@ class Runtime:
         before = self.full, self.lanes.in_payload
         if before[1]:
             self.lanes.to_cursor()
+        if self.freeze and not self.pins:
+            self.freeze(False)
         self.full, self.pins = True, self.pins + 1
         return before
 
     def unpin(self, before: tuple[bool, bool], value: Any) -> Any:
         self.full, self.pins = before[0], self.pins - 1
+        if self.freeze and not self.pins:
+            self.freeze(True)
         if before[1] and self.current:
             self.payload()
         return value
@@ -173,6 +184,9 @@ class Runtime:
         error = sys.exc_info()[1]
         if isinstance(error, Stopped):
             raise error
+        self.note_error(error)
+
+    def note_error(self, error: BaseException | None) -> None:
         if self.current and (isinstance(error, NameError) or "read-only" in str(error)):
             self.current.has_swallowed_error = True
 

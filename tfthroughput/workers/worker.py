@@ -85,6 +85,8 @@ class Worker:
             raise
         except BaseException as error:
             problem = f"a worker could not follow the loop ({type(error).__name__}: {error})"
+            if "read-only" in str(error):
+                problem = "loading writes to a large array, which later turns may use"
         while True:
             self.link.seeking_since = None
             self.answer(Result((self._ticket or self.link.receive()).number, problem=problem))

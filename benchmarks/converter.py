@@ -1,0 +1,178 @@
+"""The converter's own figures.
+
+python benchmarks/converter.py [fit] [guards] [start] [gap] [soak] [ray]
+"""
+
+import itertools
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import loader_workloads as workloads
+import numpy as np
+import psutil
+
+from tfthroughput import to_tf_dataset
+from tfthroughput.demo import photos
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+def children():
+    return psutil.Process().children(recursive=True)
+
+
+def rate(batches, warm, count):
+    batches = iter(batches)
+    times = [time.perf_counter() for _ in itertools.islice(batches, warm + count)][warm:]
+    return 1 / np.polyfit(np.arange(count), times, 1)[0]
+
+
+def fit():
+    """`fit` on a photo generator, with a model that sleeps 10 ms a step (simulated)."""
+    from monitor_workloads import Sleep, keras, model_of
+
+    paths = workloads.photo_paths()
+    model = model_of(keras.layers.GlobalAveragePooling2D(), Sleep(0.01), shape=(96, 96, 3))
+
+    def step_s(convert):
+        times = []
+        clock = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_: times.append(time.perf_counter())
+        )
+        data = convert(photos.batches(paths, [0] * len(paths), 8))
+        model.fit(data, steps_per_epoch=46, callbacks=[clock], verbose=0)
+        return (times[-1] - times[9]) / 36
+
+    ratios = [step_s(iter) / step_s(to_tf_dataset) for _ in range(3)]
+    print(f"fit: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+def _timed(index, held):
+    start = time.perf_counter()
+    time.sleep(0.05)
+    return np.array([len(held), time.perf_counter() - start])
+
+
+def _holding(held):
+    for index in itertools.count():
+        yield _timed(index, held)
+
+
+def guards():
+    """All that is added to a 50 ms payload on one worker: guards, seeding and transport."""
+    for name, make in {
+        "nothing": list,
+        "a 1 GB array": lambda: np.ones(2**27),
+        "a million paths": lambda: [f"photos/{n}.jpg" for n in range(10**6)],
+        "100,000 records": lambda: [{"id": n, "boxes": np.zeros(4)} for n in range(10**5)],
+    }.items():
+        batches = iter(to_tf_dataset(_holding(make()), workers=1))
+        payload_s = np.mean([batch[1] for batch in itertools.islice(batches, 20)])
+        added = 1 / rate(batches, 5, 50) / payload_s - 1
+        private = max(m.rss - m.shared for m in (c.memory_info() for c in children())) / 2**20
+        print(f"guards, holding {name}: {added:.1%} added; {private:.0f} MB private to a process")
+        del batches
+
+
+def start():
+    """From the call to the first batch, and to the first one from a worker, with 4 workers."""
+    import tensorflow as tf
+
+    tf.constant(0)
+    for imports in ("numpy", "tensorflow"):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, f"with_{imports}.py").write_text(
+                f"import os, time, numpy, {imports}\n"
+                "def batches():\n"
+                "    while True:\n"
+                "        time.sleep(0.01)\n"
+                "        yield numpy.array([os.getpid()])\n"
+            )
+            sys.path.insert(0, folder)
+            source = __import__(f"with_{imports}").batches()
+            began = time.perf_counter()
+            batches = iter(to_tf_dataset(source, workers=4))
+            leader = int(next(batches)[0])
+            first_s = time.perf_counter() - began
+            next(batch for batch in batches if batch[0] != leader)
+            parallel_s = time.perf_counter() - began
+            workers = {int(batch[0]) for batch in itertools.islice(batches, 60)}
+            memory = max(psutil.Process(pid).memory_full_info().pss for pid in workers) / 2**20
+            print(
+                f"start, module imports {imports}: first batch {first_s:.2f} s, first from a worker "
+                f"{parallel_s:.2f} s, {memory:.0f} MB PSS a worker"
+            )
+            del batches
+
+
+def _short(index):
+    time.sleep(0.005)
+    return np.full((32, 8), index)
+
+
+def gap():
+    """From the last batch of a pass to the first of the next, which includes a 5 ms load."""
+    data, gaps, last = to_tf_dataset(workloads.Indexed(_short, 30), workers=4), [], None
+    for _ in range(12):
+        times = [time.perf_counter() for _ in data]
+        gaps += [times[0] - last] if last else []
+        last = times[-1]
+    print(f"gap: median {1000 * statistics.median(gaps):.0f} ms, longest {1000 * max(gaps):.0f} ms")
+
+
+def _stamped(index):
+    time.sleep(0.002)
+    return np.full(20_000, index, np.float32), os.getpid()
+
+
+def soak(count=100_000):
+    """Every batch once and in order, while a random child is killed about every 2 s."""
+    warnings.filterwarnings("ignore", "A worker was killed")
+    is_over, kills, memory = threading.Event(), [], []
+
+    def kill():
+        while not is_over.wait(random.uniform(1, 3)):
+            kills.append(random.choice(children()))
+            try:
+                kills[-1].send_signal(signal.SIGKILL)
+            except psutil.NoSuchProcess:
+                kills.pop()
+
+    batches = iter(to_tf_dataset(workloads.generator(_stamped), workers=4))
+    threading.Thread(target=kill, daemon=True).start()
+    began = time.perf_counter()
+    for index in range(count):
+        values = np.asarray(next(batches)[0])
+        assert values.min() == values.max() == index, index
+        if (index + 1) % (count // 10) == 0:
+            memory.append(psutil.Process().memory_info().rss >> 20)
+    is_over.set()
+    print(
+        f"soak: {count:,} batches in order, {len(kills)} kills, {time.perf_counter() - began:.0f} s; "
+        f"RSS after each tenth: {memory} MB"
+    )
+
+
+def _waiting(index):
+    time.sleep(0.2)
+    return np.full((32, 8), index)
+
+
+def ray():
+    """16 Ray actors on a payload that sleeps 200 ms (simulated)."""
+    data = to_tf_dataset(workloads.generator(_waiting), workers=16, executor="ray")
+    measured = rate(data, 300, 480)
+    print(f"ray: {measured:.1f} batches/s, {measured / 80:.0%} of the limit")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["fit", "guards", "start", "gap", "soak"]:
+        {f.__name__: f for f in (fit, guards, start, gap, soak, ray)}[name]()

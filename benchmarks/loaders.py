@@ -1,0 +1,245 @@
+"""Runs `to_tf_dataset` beside other loaders.
+
+    pip install -e ".[peers]"
+    python benchmarks/loaders.py [WORKLOAD ...] [--seconds 2] [--rounds 3] [--chart FILE]
+
+Each loader lives in a process of its own, with one loader running at a time. The rounds alternate
+between them. Every round builds the loader anew, times its first batch, lets it warm up and then
+times a consumer that reads every byte. Memory is the PSS of the process and all its children.
+"""
+
+import argparse
+import gc
+import importlib.util
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import loader_workloads as workloads
+import numpy as np
+import psutil
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+# name: (function, workers, batch size for the loader to apply)
+WORKLOADS = {
+    "large": (workloads.large, 2, None),
+    "python": (workloads.python, 2, None),
+    "jpeg": (workloads.jpeg, 2, None),
+    "io-8": (workloads.io, 8, None),
+    "io-32": (workloads.io, 32, None),
+    "samples": (workloads.samples, 2, 32),
+    "fast": (workloads.fast, 2, None),
+}
+
+
+def ours(load, workers, batch):
+    from tfthroughput import to_tf_dataset
+
+    return to_tf_dataset(workloads.generator(load), workers=workers, batch_size=batch)
+
+
+def from_generator(load, workers, batch):
+    import tensorflow as tf
+
+    spec = tf.TensorSpec.from_tensor(tf.constant(load(0)))
+    data = tf.data.Dataset.from_generator(lambda: workloads.generator(load), output_signature=spec)
+    return (data.batch(batch) if batch else data).prefetch(2)
+
+
+def py_dataset(load, workers, batch, processes=False):
+    import keras
+    from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+
+    class Data(keras.utils.PyDataset):
+        def __len__(self):
+            return 100_000
+
+        def __getitem__(self, index):
+            if batch:
+                return (np.stack([load(index * batch + n) for n in range(batch)]),)
+            return (load(index),)
+
+    data = Data(workers=workers, use_multiprocessing=processes, max_queue_size=max(10, 2 * workers))
+    adapter = PyDatasetAdapter(data)  # What `fit` does with it.
+    adapter.on_epoch_begin()
+    try:
+        yield from (element[0] for element in adapter.get_tf_dataset())
+    finally:
+        adapter.on_epoch_end()
+
+
+def data_loader(load, workers, batch):
+    import warnings
+
+    from torch.utils.data import DataLoader
+
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    workers = 0 if load in (workloads.fast, workloads.samples) else workers  # Its faster setting.
+    return DataLoader(workloads.Indexed(load, 10**8), batch_size=batch, num_workers=workers)
+
+
+def grain(load, workers, batch):
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+    data = grain.MapDataset.source(workloads.Indexed(load, 10**8))
+    data = data.batch(batch) if batch else data
+    if load is workloads.io:
+        return data.to_iter_dataset(grain.ReadOptions(workers, 2 * workers))
+    data = data.to_iter_dataset(grain.ReadOptions(0, 0))
+    if load in (workloads.fast, workloads.samples):
+        return data
+    return data.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=2))
+
+
+def spdl(load, workers, batch):
+    from concurrent.futures import ProcessPoolExecutor
+
+    from spdl.pipeline import PipelineBuilder
+
+    executor = ProcessPoolExecutor(workers) if load is workloads.python else None
+    builder = PipelineBuilder().add_source(itertools.count())
+    builder = builder.pipe(load, concurrency=workers, executor=executor, output_order="input")
+    builder = builder.aggregate(batch).pipe(np.stack) if batch else builder
+    pipeline = builder.add_sink(4).build(num_threads=workers)
+    try:
+        with pipeline.auto_stop():
+            yield from pipeline
+    finally:
+        if executor:
+            executor.shutdown(cancel_futures=True)
+
+
+# name: (the package that it needs, how to build it)
+LOADERS = {
+    "to_tf_dataset": ("tensorflow", ours),
+    "one process": ("numpy", lambda load, *_: workloads.generator(load)),
+    "from_generator": ("tensorflow", from_generator),
+    "PyDataset threads": ("keras", py_dataset),
+    "PyDataset processes": ("keras", lambda *arguments: py_dataset(*arguments, processes=True)),
+    "DataLoader": ("torch", data_loader),
+    "Grain": ("grain", grain),
+    "SPDL": ("spdl", spdl),
+}
+
+
+def measure(build, workload, seconds):
+    def read(batch):
+        return np.asarray(batch).max()
+
+    start = time.perf_counter()
+    batches = iter(build(*WORKLOADS[workload]))
+    read(next(batches))
+    first_s = time.perf_counter() - start
+    warm = time.perf_counter() + (2.0 if workload == "io-32" else 0.8)
+    while time.perf_counter() < warm:
+        read(next(batches))
+    times = [time.perf_counter()]
+    while times[-1] < times[0] + seconds:
+        read(next(batches))
+        times.append(time.perf_counter())
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    memory = sum(p.memory_full_info().pss for p in family if p.status() != psutil.STATUS_ZOMBIE)
+    # The slope of a fitted line is not upset by batches that arrive in bursts.
+    rate = 1 / np.polyfit(np.arange(len(times)), times, 1)[0]
+    getattr(batches, "close", lambda: None)()
+    return {"rate": rate, "first_s": first_s, "memory_mb": memory / 2**20}
+
+
+def serve(loader):
+    package, build = LOADERS[loader]
+    importlib.import_module(package)
+    for line in sys.stdin:
+        result = measure(build, *json.loads(line))
+        gc.collect()
+        print("RESULT", json.dumps(result), flush=True)
+    os._exit(0)
+
+
+def ask(process, workload, seconds):
+    print(json.dumps([workload, seconds]), file=process.stdin, flush=True)
+    for line in process.stdout:
+        if line.startswith("RESULT"):
+            return json.loads(line[6:])
+    raise RuntimeError(f"{process.args[-1]} failed")
+
+
+def draw(rates, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 1 + 1.25 * len(rates) // 2), layout="constrained")
+    panels = figure.subplots(-(-len(rates) // 3), 3, squeeze=False).ravel()
+    for axes, (workload, by_loader) in zip(panels, rates.items(), strict=False):
+        colours = ["#0072b2" if name == "to_tf_dataset" else "#aaaaaa" for name in by_loader]
+        bars = axes.barh(list(by_loader), list(by_loader.values()), color=colours)
+        axes.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=8)
+        axes.set_title(f"{workload}, batches/s", loc="left", fontsize=10)
+        axes.set(xticks=[], xlim=(0, 1.2 * max(by_loader.values())))
+        axes.invert_yaxis()
+        axes.tick_params(labelsize=8, length=0)
+        axes.spines[:].set_visible(False)
+    for axes in panels[len(rates) :]:
+        axes.remove()
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--seconds", type=float, default=2.0)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--loaders", nargs="+", default=list(LOADERS), choices=LOADERS)
+    parser.add_argument("--chart", help="where to save a chart of the medians")
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.serve:
+        serve(options.serve)
+    workloads.photo_paths()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    processes = {
+        name: subprocess.Popen([sys.executable, __file__, "--serve", name], **pipes)
+        for name in options.loaders
+        if importlib.util.find_spec(LOADERS[name][0])
+    }
+    for process in processes.values():
+        ask(process, "fast", 0.1)  # Imports are over before anything is timed.
+    rates = {}
+    print("| Workload | Loader | Batches/s (range) | Ours / this | First batch | PSS |")
+    print("|---|---|---|---|---|---|")
+    for workload in options.workloads or WORKLOADS:
+        runs = {
+            name: []
+            for name in processes
+            if name != "one process" or workload in ("python", "jpeg")
+        }
+        for _, name in itertools.product(range(options.rounds), runs):
+            runs[name].append(ask(processes[name], workload, options.seconds))
+        medians = {
+            name: {key: statistics.median(run[key] for run in found) for key in found[0]}
+            for name, found in runs.items()
+        }
+        rates[workload] = {name: median["rate"] for name, median in medians.items()}
+        for name, median in medians.items():
+            spread = [run["rate"] for run in runs[name]]
+            ratio = rates[workload].get("to_tf_dataset", float("nan")) / median["rate"]
+            print(
+                f"| {workload} | {name} | {median['rate']:,.1f} ({min(spread):,.0f} to "
+                f"{max(spread):,.0f}) | {ratio:.2f} | {median['first_s']:.2f} s | "
+                f"{median['memory_mb']:,.0f} MB |",
+                flush=True,
+            )
+    for process in processes.values():
+        process.stdin.close()
+        process.wait()
+    if options.chart:
+        draw(rates, options.chart)
+
+
+if __name__ == "__main__":
+    main()
