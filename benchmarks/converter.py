@@ -45,7 +45,7 @@ def fit():
     def step_s(convert):
         times = []
         clock = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_: times.append(time.perf_counter())
+            on_train_batch_end=lambda *_, **__: times.append(time.perf_counter())
         )
         data = convert(photos.batches(paths, [0] * len(paths), 8))
         model.fit(data, steps_per_epoch=46, callbacks=[clock], verbose=0)
@@ -107,7 +107,7 @@ def start():
             workers = {int(batch[0]) for batch in itertools.islice(batches, 60)}
             memory = max(psutil.Process(pid).memory_full_info().pss for pid in workers) / 2**20
             print(
-                f"start, module imports {imports}: first batch {first_s:.2f} s, first from a worker "
+                f"start, module imports {imports}: first batch {first_s:.2f} s, from a worker "
                 f"{parallel_s:.2f} s, {memory:.0f} MB PSS a worker"
             )
             del batches
@@ -156,8 +156,8 @@ def soak(count=100_000):
             memory.append(psutil.Process().memory_info().rss >> 20)
     is_over.set()
     print(
-        f"soak: {count:,} batches in order, {len(kills)} kills, {time.perf_counter() - began:.0f} s; "
-        f"RSS after each tenth: {memory} MB"
+        f"soak: {count:,} batches in order, {len(kills)} kills, "
+        f"{time.perf_counter() - began:.0f} s; RSS after each tenth: {memory} MB"
     )
 
 

@@ -294,7 +294,7 @@ PARALLEL = {
     "chained": lambda augment: batcher(samples(augment)),
     "locked": lambda augment: Locked(wrapping_cursor(augment)),
     "locked_fill": lambda augment: Locked(fill_and_skip(augment)),
-    "map": lambda augment: map(lambda n: load_all([n % COUNT], augment), range(999)),
+    "map": lambda augment: map(lambda n: load_all([n % COUNT], augment), range(999)),  # noqa: C417
     "method": lambda augment: Corpus(augment).batches(),
     "buffer_on_self": lambda augment: Corpus(augment).into_own_buffer(),
     "next_batch": lambda augment: Corpus(augment).next_batch,

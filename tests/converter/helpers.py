@@ -1,4 +1,4 @@
-"""A sample is the row `[id, noise, pid]`. This module imports no framework, so workers start fast."""
+"""A sample is the row `[id, noise, pid]`. With no framework here, workers start fast."""
 
 import itertools
 import os

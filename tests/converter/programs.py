@@ -5,6 +5,8 @@
 No program's payload draws random numbers, so the converter must match plain iteration exactly.
 """
 
+# ruff: noqa: E501 - one fragment a line
+
 import collections
 import contextlib
 import itertools

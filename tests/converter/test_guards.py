@@ -220,7 +220,8 @@ def test_without_source_text_it_runs_serially_and_says_so():
 
 def test_a_file_edited_since_its_import_is_not_trusted(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    text = "from tests.converter.helpers import *\ndef batches():\n for n in range(6):\n  yield load_all([n + {}])\n"
+    text = "from tests.converter.helpers import *\n"
+    text += "def batches():\n for n in range(6):\n  yield load_all([n + {}])\n"
     (tmp_path / "edited_later.py").write_text(text.format(1))
     import edited_later
 

@@ -118,10 +118,12 @@ TRAINING = """
         def on_epoch_end(self):
             self.epochs += 1
 
-    mirrored = os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow"
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if mirrored else tf.distribute.get_strategy()
+    strategy = tf.distribute.get_strategy()
+    if "KERAS_BACKEND" not in os.environ:
+        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with strategy.scope():
-        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+        zero = keras.layers.Dense(1, kernel_initializer="zeros")
+        model = keras.Sequential([keras.Input((1,)), zero])
         model.compile(keras.optimizers.SGD(0.0), "mae")
     source = Data()
     history = model.fit(to_tf_dataset(source, workers=2), epochs=3, verbose=0).history

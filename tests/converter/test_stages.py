@@ -181,7 +181,7 @@ def test_a_full_disk_costs_the_cache_and_no_data(tmp_path, monkeypatch):
     monkeypatch.setattr(
         cache,
         "open",
-        lambda path, mode: open("/dev/full" if "w" in mode else path, mode),
+        lambda path, mode: open("/dev/full" if "w" in mode else path, mode),  # noqa: SIM115
         raising=False,
     )
     with pytest.warns(ConverterWarning, match="No space left"):

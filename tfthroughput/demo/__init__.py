@@ -68,8 +68,8 @@ def run(images: Path | None, log_dir: Path | None) -> dict[str, Any]:
     speed_up = plain["step_ms"] / converted["step_ms"]
     command = f"tensorboard --logdir {shlex.quote(str(log_dir))}"
     print(
-        f"\nSpeed-up: {speed_up:.1f}x, from {plain['step_ms']:.0f} to {converted['step_ms']:.0f} ms "
-        f"a step. Cores here: {usable_cores()}.\nTo see both runs, in the Throughput tab:\n"
+        f"\nSpeed-up: {speed_up:.1f}x, from {plain['step_ms']:.0f} to {converted['step_ms']:.0f} "
+        f"ms a step. Cores here: {usable_cores()}.\nTo see both runs, in the Throughput tab:\n"
         f"  {printable(command)}"
     )
     return {"plain": plain, "converted": converted, "speed_up": speed_up, "log_dir": str(log_dir)}

@@ -155,7 +155,7 @@ def _pointer_digest(items: "list[Any] | tuple[Any, ...] | np.ndarray") -> bytes:
     if type(items) is list and sys.implementation.name == "cpython":
         # A list object ends with the address of its items, and their capacity.
         start = ctypes.c_void_p.from_address(id(items) + list.__basicsize__ - 2 * word).value or 0
-        return xxh3_128_digest((ctypes.c_char * (word * len(items))).from_address(start))  # type: ignore[arg-type]
+        return xxh3_128_digest((ctypes.c_char * (word * len(items))).from_address(start))
     return xxh3_128_digest(np.fromiter(map(id, items), np.uintp, len(items)).tobytes())
 
 
@@ -178,14 +178,14 @@ class Watched:
             return []
 
 
-class WatchedList(Watched, list):  # type: ignore[type-arg]
+class WatchedList(Watched, list):
     plain = list
 
     def __radd__(self, other: list[Any]) -> list[Any]:
         return other + list(self)
 
 
-class WatchedDict(Watched, dict):  # type: ignore[type-arg]
+class WatchedDict(Watched, dict):
     plain = dict
 
 

@@ -182,7 +182,7 @@ def _exactly(leaf: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, int | None]
     with np.errstate(all="ignore"):
         cast = leaf.astype(dtype)
         differs = (cast.astype(leaf.dtype) != leaf) & (leaf == leaf) | ((cast < 0) != (leaf < 0))
-    rows = np.flatnonzero(differs.reshape(len(leaf), -1).any(axis=1)) if leaf.size else []
+    rows: Any = np.flatnonzero(differs.reshape(len(leaf), -1).any(axis=1)) if leaf.size else []
     return cast, int(rows[0]) if len(rows) else None
 
 

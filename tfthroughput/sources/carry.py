@@ -11,8 +11,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from tfthroughput.guards.code import Slot
 from tfthroughput.guards.large import is_immutable
-from tfthroughput.guards.state import Slot, Uncheckable, Walk
+from tfthroughput.guards.state import Uncheckable, Walk
 from tfthroughput.sources import snapshot
 from tfthroughput.sources.snapshot import Loaded
 from tfthroughput.workers.parcels import Parcel, pack, unpack

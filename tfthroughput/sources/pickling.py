@@ -172,7 +172,7 @@ class SourcePickler(cloudpickle.Pickler):
             return (_lock if isinstance(value, LOCKS[0]) else threading.RLock), ()
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             return _reduce_file(value)
-        if value is np.random.mtrand._rand:  # type: ignore[attr-defined]
+        if value is np.random.mtrand._rand:
             return getattr, (np.random.mtrand, "_rand")
         if value is random.random.__self__:  # type: ignore[attr-defined]
             return getattr, (random, "_inst")

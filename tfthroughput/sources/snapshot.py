@@ -16,7 +16,8 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from tfthroughput.guards import large
-from tfthroughput.guards.state import Slot, Uncheckable, Walk
+from tfthroughput.guards.code import Slot
+from tfthroughput.guards.state import Uncheckable, Walk
 from tfthroughput.rewrite.text import CodeKey, patched
 from tfthroughput.sources import pickling
 from tfthroughput.sources.kinds import Source

@@ -81,10 +81,10 @@ class Desk:
             if not self.load[worker] and self._job.role != "shards":
                 del self.load[worker]
                 self._crew.dismiss(worker)
-        worker = min(list(self.load)[: self._sizing.count], key=self.load.__getitem__, default=None)
-        if worker is None or (self.load[worker] and len(self.load) < self._sizing.count):
-            worker = self._hire()
-        return worker
+        best = min(list(self.load)[: self._sizing.count], key=self.load.__getitem__, default=None)
+        if best is None or (self.load[best] and len(self.load) < self._sizing.count):
+            return self._hire()
+        return best
 
     def _hire(self) -> Member:
         worker = self._crew.hire(self._job, self._data)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tfthroughput.guards import large
-from tfthroughput.guards.state import Walk, catches_errors
+from tfthroughput.guards.code import catches_errors
+from tfthroughput.guards.state import Walk
 from tfthroughput.rewrite.build import Rewrite
 from tfthroughput.rewrite.emit import Site
 from tfthroughput.sources import snapshot

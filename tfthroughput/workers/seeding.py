@@ -157,4 +157,4 @@ def take_over(on_seed: Callable[[Any], None]) -> None:
         on_seed(SHARED[1])
 
     random.Random.seed = seed  # type: ignore[method-assign]
-    np.random.seed, random.seed = seed_numpy, seed_python  # type: ignore[assignment]
+    np.random.seed, random.seed = seed_numpy, seed_python
