@@ -1,7 +1,7 @@
 """Runs `to_tf_dataset` beside other loaders.
 
     pip install -e ".[peers]"
-    python benchmarks/loaders.py [WORKLOAD ...] [--seconds 2] [--rounds 3] [--chart FILE]
+    python benchmarks/loaders.py [WORKLOAD ...] [--seconds 1.2] [--rounds 3] [--chart FILE]
 
 Each loader lives in a process of its own, with one loader running at a time. The rounds alternate
 between them. Every round builds the loader anew, times its first batch, lets it warm up and then
@@ -137,7 +137,7 @@ def measure(build, workload, seconds):
     batches = iter(build(*WORKLOADS[workload]))
     read(next(batches))
     first_s = time.perf_counter() - start
-    warm = time.perf_counter() + (2.0 if workload == "io-32" else 0.8)
+    warm = time.perf_counter() + (1.5 if workload == "io-32" else 0.5)
     while time.perf_counter() < warm:
         read(next(batches))
     times = [time.perf_counter()]
@@ -192,7 +192,7 @@ def draw(rates, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=2.0)
+    parser.add_argument("--seconds", type=float, default=1.2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--loaders", nargs="+", default=list(LOADERS), choices=LOADERS)
     parser.add_argument("--chart", help="where to save a chart of the medians")

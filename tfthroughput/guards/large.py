@@ -22,7 +22,7 @@ from xxhash import xxh3_128_digest
 LARGE_BYTES = 1 << 20
 LONG = 200
 ATOMS = frozenset({str, int, float, bool, bytes, complex, type(None)})
-_SAMPLES = 1024
+_SAMPLES, _VERY_LONG = 256, 200_000
 _WRITABLE_BIT, _DIRTY_BIT = 1 << 10, 1 << 31
 
 
@@ -71,10 +71,17 @@ def is_immutable(value: object) -> bool:
 
 
 class Memo:
-    """Digests of large values, kept for as long as the values are seen to be unchanged."""
+    """Digests of large values, kept for as long as the values are seen to be unchanged.
+
+    Attributes:
+        is_hasty: Takes a very long list to be as it last was. A worker sets this for the look
+            before its turn: the look after it is exact, and that too must match the leader's.
+    """
 
     def __init__(self) -> None:
         self._arrays: dict[int, tuple[weakref.ref[np.ndarray], bytes, bytes]] = {}
+        self._latest: dict[int, bytes] = {}
+        self.is_hasty = False
         self._lists: dict[bytes, tuple[object, bytes]] = {}
         warnings.filterwarnings("ignore", "Numpy has detected that you", DeprecationWarning)
         warnings.filterwarnings("ignore", "future versions will not create a writeable")
@@ -99,7 +106,10 @@ class Memo:
 
     def items(self, items: "list[Any] | tuple[Any, ...] | np.ndarray") -> bytes | None:
         """The digest of a long sequence of immutable things; None if some item is mutable."""
-        pointers = _pointer_digest(items)
+        pointers = self._latest.get(id(items), b"") if self.is_hasty else b""
+        pointers = pointers if pointers in self._lists else _pointer_digest(items)
+        if len(items) > _VERY_LONG:
+            self._latest[id(items)] = pointers
         if pointers not in self._lists:
             # The copy keeps the items alive, so that an equal address means the same item.
             copy = items.ravel().tolist() if isinstance(items, np.ndarray) else list(items)

@@ -8,7 +8,6 @@ import atexit
 import gc
 import itertools
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -71,20 +70,16 @@ def release(number: int) -> None:
     if outlet := _outlets.pop(number, None):
         for token, (owner, _) in list(_readings.items()):
             if owner is outlet:
-                _end(token)
+                end(token)
         outlet.feed.close()
     interrupt.watch(bool(_outlets))
 
 
-def iterate(number: int) -> Iterator[int]:
-    """Yields a token for one iteration, and ends that iteration when TensorFlow drops it."""
+def begin(number: int) -> np.int64:
+    """Starts an iteration, at its first `next`. Returns the token that stands for it."""
     token, outlet = next(_numbers), _outlets[int(number)]
     _readings[token] = outlet, outlet.begin()
-    del outlet
-    try:
-        yield token
-    finally:
-        _end(token)
+    return np.int64(token)
 
 
 def pull(token: int, blanks: list[np.ndarray]) -> list[Any]:
@@ -108,7 +103,7 @@ def settle(token: int, flag: int) -> bool:
         elif flag == MARKED or isinstance(reading.ending, StopIteration):
             _finish(token)
         elif reading.ending:
-            _end(token)  # The error will refer to the iterator, which could then never be dropped.
+            end(token)  # The error will refer to the iterator, which could then never be dropped.
             if not interrupt.is_pending():
                 _raise(reading.ending)
     return bool(flag == MARKED)
@@ -120,12 +115,14 @@ def _finish(token: int) -> None:
     except Exception as error:  # From the user's `on_epoch_end`.
         _raise(error)
     finally:
-        _end(token)
+        end(token)
 
 
-def _end(token: int) -> None:
+def end(token: int) -> np.int64:
+    """Ends an iteration. TensorFlow calls this too, when it drops the iterator."""
     if entry := _readings.pop(int(token), None):
         entry[1].close()
+    return np.int64(token)
 
 
 def _raise(error: Exception) -> None:

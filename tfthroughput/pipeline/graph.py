@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.data.ops.from_generator_op import _GeneratorDataset
 
 from tfthroughput.pipeline import bridge
 from tfthroughput.pipeline.elements import Structure
@@ -75,9 +76,12 @@ def _anchor(number: int) -> Any:
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
-def _tokens(anchor: Any) -> Any:
-    spec = tf.TensorSpec((), tf.int64)
-    return tf.data.Dataset.from_generator(bridge.iterate, output_signature=spec, args=[anchor[0]])
+def _begun(anchor: Any) -> Any:
+    return tf.ensure_shape(tf.numpy_function(bridge.begin, [tf.reduce_sum(anchor)], tf.int64), ())
+
+
+def _dropped(token: Any) -> Any:
+    return tf.numpy_function(bridge.end, [token], tf.int64)
 
 
 def build(feed: Feed, signature: Signature) -> tf.data.Dataset:
@@ -94,9 +98,6 @@ def build(feed: Feed, signature: Signature) -> tf.data.Dataset:
         flag.set_shape(())
         return token, flag, *leaves
 
-    def pulls(token: Any) -> Any:
-        return tf.data.Dataset.from_tensors(token).repeat().map(_plain(pulled))
-
     def goes_on(token: Any, flag: Any, *_: Any) -> Any:
         def settled() -> Any:
             return tf.ensure_shape(tf.numpy_function(bridge.settle, [token, flag], tf.bool), ())
@@ -112,8 +113,11 @@ def build(feed: Feed, signature: Signature) -> tf.data.Dataset:
         return _nested(signature.structure, iter(leaves), iter(signature.dense_shapes))
 
     with tf.device("CPU"):
-        dataset = tf.data.Dataset.from_tensors(_anchor(outlet.number))
-    dataset = dataset.flat_map(_plain(_tokens)).flat_map(_plain(pulls))
+        anchor = _anchor(outlet.number)
+    # This is what `from_generator` is built on. Going through that would double the time between
+    # passes, and the time of each pull.
+    specs = [tf.TensorSpec((), tf.int64)] * 2 + [tf.TensorSpec(None, dtype) for dtype in dtypes]
+    dataset = _GeneratorDataset(anchor, *map(_plain, (_begun, pulled, _dropped)), tuple(specs))
     if feed.options.prefetch:
         dataset = dataset.prefetch(feed.options.prefetch)
     dataset = dataset.take_while(_plain(goes_on)).filter(_plain(is_data)).map(_plain(shaped))

@@ -108,7 +108,10 @@ class Reading:
         """The blocks that are waiting, as one. None if there are none, or if `ending` is set."""
         self.taken_at = time.monotonic()
         with self._changed:
-            if self.ending or not self._changed.wait_for(lambda: self._waiting, timeout_s):
+            self._changed.wait_for(
+                lambda: self._waiting or self.ending or self._is_closed.is_set(), timeout_s
+            )
+            if self.ending or not self._waiting:
                 return None
             first = self._waiting.popleft()
             self._changed.notify_all()

@@ -7,6 +7,7 @@ from typing import Any
 from tfthroughput.guards.state import Uncheckable
 from tfthroughput.pipeline.elements import Block
 from tfthroughput.rewrite.emit import Site
+from tfthroughput.sources import snapshot
 from tfthroughput.workers import start
 from tfthroughput.workers.inspection import Inspection
 from tfthroughput.workers.link import Link, Stopped
@@ -27,11 +28,15 @@ class _OwnTurn(CountedTurn):
     def open(self, variables: dict[str, Any], namespace: dict[str, Any]) -> bool:
         if self._ticket.is_retry:
             self._worker.link.send(Began())
+        assert snapshot.memo
         try:
+            snapshot.memo.is_hasty = True
             self._inspection = Inspection(self._worker.rewrite, self.site, variables, namespace)
         except Uncheckable as error:
             self._result, self.looks = Result(self.number, problem=str(error)), False
             return False
+        finally:
+            snapshot.memo.is_hasty = False
         self._inspection.seed(self.number)
         self._guards.enter_context(self._inspection.guarding())
         self._worker.link.work()
