@@ -20,7 +20,7 @@ class FeedStatus:
         workers: How many processes or threads run the source now.
         elements: Elements handed to `tf.data`.
         busy_s: Seconds spent in the user's code, added up over the workers.
-        cpu_s: The part of `busy_s` that used a core.
+        cpu_s: The part of `busy_s` that used a core, or queued for one.
         worker_memory_bytes: The most memory that one worker has needed.
         line_seconds: Seconds of `busy_s` by the user's file and line.
         current_line: Where the source is now, if a batch is being waited for.

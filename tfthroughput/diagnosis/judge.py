@@ -113,7 +113,7 @@ def _next_step(run: Measurements, verdict: str, problems: Problems, limits: Thre
     if verdict == "too-short":
         return Advice(f"Run at least {4 * limits.enough_steps} steps.")
     if verdict == "unknown":
-        return Advice("Upgrade tfthroughput, or time the data alone with watch().")
+        return Advice("Time the data alone with watch(), or try a newer tfthroughput.")
     if _waits(run, limits.minor_share, limits):
         return feeding_advice(run, limits)
     if run.setup.hosts > 1:

@@ -38,7 +38,7 @@ class Link:
         self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._sending = threading.Lock()
         self._maps: dict[Address, Any] = {}
-        self._thread = threading.get_ident()
+        self._thread, self._native = threading.get_ident(), threading.get_native_id()
         self._process = psutil.Process()
         self._baseline = self._private_bytes()
         self.is_stopped = False
@@ -117,7 +117,7 @@ class Link:
     def _sample(self) -> None:
         jitter, interval_s = random.Random(os.getpid()), _SAMPLE_S
         lines: dict[tuple[str, int], float] = collections.defaultdict(float)
-        told_busy, told_cpu, peak = 0.0, time.process_time(), 0
+        told_busy, told_cpu, peak = 0.0, _cpu_wanted_s(self._native), 0
         sampled_busy, reported = 0.0, time.perf_counter()
         while self.has_job.wait():
             # Workers that wait for I/O come in dozens, so each is sampled less often.
@@ -136,7 +136,7 @@ class Link:
                 peak = max(peak, self._private_bytes() - self._baseline)
             sampled_busy = busy
             if now - reported >= _REPORT_S and (busy > told_busy or seeking):
-                cpu = time.process_time()
+                cpu = _cpu_wanted_s(self._native)
                 is_slow = frame is not None and now - (since or seeking or now) > 1.0
                 spent = max(0.0, busy - told_busy), cpu - told_cpu
                 lost_s = now - seeking if seeking else 0.0
@@ -145,6 +145,15 @@ class Link:
                 lines.clear()
                 told_busy, told_cpu, reported = max(busy, told_busy), cpu, now
             del frame
+
+
+def _cpu_wanted_s(thread: int) -> float:
+    """CPU time, and on Linux the time spent queueing for a core, which is not waiting for I/O."""
+    try:
+        with open(f"/proc/self/task/{thread}/schedstat", "rb") as file:
+            return time.process_time() + int(file.read().split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return time.process_time()
 
 
 def stack_text(frame: Any) -> str:

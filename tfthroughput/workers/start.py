@@ -29,8 +29,7 @@ def load(job: Job) -> tuple[Loaded, Walk]:
 
 
 def open_pass(job: Job, loaded: Loaded) -> Iterator[Any]:
-    host = job.rewrite.host if job.rewrite else None
-    items = loaded.source.open(wrapped=host is not None and host[2] == loops.by_iteration.__name__)
-    code = getattr(items, "gi_code", None)
-    runtime.is_top = code is not None and host is not None and key_of(code)[:3] == host[:3]
+    host = job.rewrite and key_of(job.rewrite.patches[job.rewrite.host])
+    items = loaded.source.open(wrapped=host == key_of(loops.by_iteration.__code__))
+    runtime.is_top = inspect.isgenerator(items) and key_of(items.gi_code) == host
     return items
