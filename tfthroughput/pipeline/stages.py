@@ -86,12 +86,19 @@ def batched(upstream: Stream, size: int) -> Stream:
         if block is None:
             yield None
         while block is not None:
-            samples.append(block.part(slice(size - count)))
-            block = block.part(slice(size - count, None)) if block.count > size - count else None
-            count += samples[-1].count
+            whole = 0 if samples or "sparse" in repr(block.structure) else block.count // size
+            used = whole * size or min(size - count, block.count)
+            if whole:
+                leaves = [a[:used].reshape(whole, size, *a.shape[1:]) for a in block.leaves]
+                yield Block(block.structure, leaves, whole)
+                done += used
+            else:
+                samples.append(block.part(slice(used)))
+                count += used
             if count == size:
                 yield _stacked(samples, done)
                 samples, count, done = [], 0, done + size
+            block = block.part(slice(used, None)) if block.count > used else None
     if samples:
         yield _stacked(samples, done)
 

@@ -98,7 +98,8 @@ class Supply:
             try:
                 with self._carried.laid_over():
                     walk = snapshot.survey(self.source)
-                    if self._capture is None or self._capture.walk.digest != walk.digest:
+                    old = self._capture and self._capture.walk
+                    if old is None or (old.digest, old.codes) != (walk.digest, walk.codes):
                         is_local = self._options.executor == "local"
                         self._capture = Capture(walk, *snapshot.take(self.source, walk, is_local))
             except Uncopyable as error:
