@@ -29,7 +29,7 @@ def is_user_file(path: str) -> bool:
     """Whether `path` is neither the standard library, an installed package nor this one."""
     if path.startswith(_OURS):
         return path.startswith(_EXAMPLES)
-    if path.startswith("<frozen") or "__autograph_generated_file" in path:
+    if path.startswith(("<frozen", "<string>")) or "__autograph_generated_file" in path:
         return False
     if "site-packages" in path or "dist-packages" in path:
         return False

@@ -222,11 +222,11 @@ class Corpus:
         self.augment, self.order, self.at = augment, list(range(COUNT)), 0
         self.lock, self.buffer = threading.Lock(), np.zeros((BATCH, 3))
 
-    def __advance(self):
-        if self.at == 0:
-            shuffle(self.order, self.augment)
-        sample = self.order[self.at]
-        self.at = (self.at + 1) % COUNT
+    def __advance(this):
+        if this.at == 0:
+            shuffle(this.order, this.augment)
+        sample = this.order[this.at]
+        this.at = (this.at + 1) % COUNT
         return sample
 
     def read(self, sample):

@@ -29,7 +29,7 @@ from tests.converter.helpers import (
 )
 from tfthroughput import to_tf_dataset
 from tfthroughput.notices import ConverterWarning
-from tfthroughput.workers import desk, segments
+from tfthroughput.workers import desk, launch, segments
 
 WIDE = 40_000  # Enough columns for a batch to travel in shared memory.
 
@@ -304,6 +304,7 @@ def chatty():
 
 
 def test_what_the_cursor_prints_appears_once(capfd):
+    launch._servers.clear()  # A server that is already running writes elsewhere.
     assert len(pids(take(to_tf_dataset(chatty(), workers=3)))) > 2
     assert capfd.readouterr().out.count("starting") == 1
 

@@ -12,6 +12,7 @@ import pytest
 from tests.converter.helpers import ids, load, load_all, pids, take, without_pids
 from tfthroughput import explain, to_tf_dataset
 from tfthroughput.notices import ConverterWarning
+from tfthroughput.usercode import is_user_file
 
 
 def through(loader, *held):
@@ -228,6 +229,10 @@ def test_a_file_edited_since_its_import_is_not_trusted(tmp_path, monkeypatch):
     (tmp_path / "edited_later.py").write_text(text.format(100))
     with pytest.warns(ConverterWarning, match="not the code that is running"):
         assert ids(take(to_tf_dataset(edited_later.batches()))) == list(range(1, 7))
+
+
+def test_the_line_that_starts_a_worker_is_not_the_users():
+    assert not is_user_file("<string>")
 
 
 OFFSET = 0

@@ -39,6 +39,7 @@ def test_free_memory_follows_the_limit_and_counts_reclaimable_cache(tmp_path):
     [
         (8, 7.9, 7.8, 0.8, 0.0, 8),  # CPU-bound: no more than the cores.
         (8, 7.9, 0.2, 0.8, 0.9, 32),  # Waiting for I/O.
+        (8, 7.9, 0.2, 0.8, 0.0, 32),  # The same, on a busy machine.
         (8, 7.9, 2.0, 0.8, 0.0, 8),  # Slow only because training has the CPU.
         (8, 1.2, 1.2, 0.0, 0.1, 2),  # Training is the limit.
         (2, 2.0, 2.0, 0.5, 0.6, 4),  # Data is the limit again.

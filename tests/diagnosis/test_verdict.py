@@ -80,6 +80,7 @@ def test_a_figure_that_the_driver_withholds_is_not_available():
         ({"cpu_fraction": 0.0}, 2, "Wrap the generator", 37.5),
         ({}, 64, "Wrap the generator", 37.5),
         ({}, 1, "workers would gain little", 1176),
+        ({"converter": Converter("indexed", "", "", 2, 0.2)}, 8, "mostly idle", None),
         ({"memory_bytes": 6 * GB}, 8, "More workers would exhaust RAM", None),
         ({"converter": Converter("serial", "line 7 keeps a total", "", 1)}, 8, "line 7", None),
         ({"converter": Converter("indexed", "", "", 8)}, 8, "cores are the limit", None),

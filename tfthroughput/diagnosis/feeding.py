@@ -71,6 +71,11 @@ def feeding_advice(run: Measurements, limits: Thresholds) -> Advice:
     if converter := source.converter:
         if converter.strategy == "serial":
             text = " ".join(converter.reason.split()) or "The source runs in one piece."
+        elif converter.busy_fraction is not None and converter.busy_fraction < 0.5:
+            text = (
+                "The workers are mostly idle, so more would not help. Use longer passes, or see "
+                "in explain() whether the slow lines are cursor or tail, which workers don't share."
+            )
         elif source.cpu_fraction is not None and source.cpu_fraction < limits.cpu_source_fraction:
             text = (
                 "The workers are often off the CPU. Unless other programs hold the cores, that is "

@@ -192,19 +192,25 @@ class Supply:
         before, due = None, 0.0
         with contextlib.closing(stream):  # type: ignore[type-var]
             for block in stream:
-                if (start := time.monotonic()) > due:
-                    with contextlib.suppress(Exception):  # It may be changing as it is read.
-                        now = snapshot.survey(self.source, "sample").digests
-                        if name := before and first_difference(before, now):
-                            self.say(
-                                f"`{name}` was changed while the source was running. Workers have "
-                                "copies, and see the change only from the next pass, which an "
-                                "endless source never reaches. To have it seen at once, pass "
-                                "`workers=0`."
-                            )
-                        before = now
-                    due = time.monotonic() + max(0.05, 200 * (time.monotonic() - start))
+                if time.monotonic() > due:
+                    start = time.thread_time()
+                    before = self._tell_of_edits(before)
+                    due = time.monotonic() + max(0.05, 200 * (time.thread_time() - start))
                 yield block
+        self._tell_of_edits(before)
+
+    def _tell_of_edits(self, before: dict[str, bytes] | None) -> dict[str, bytes] | None:
+        try:
+            now = snapshot.survey(self.source, "sample").digests
+        except Uncopyable:  # It may be changing as it is read.
+            return before
+        if name := before and first_difference(before, now):
+            self.say(
+                f"`{name}` was changed while the source was running. Workers have copies, and see "
+                "the change only from the next pass, which an endless source never reaches. To "
+                "have it seen at once, pass `workers=0`."
+            )
+        return now
 
     def close(self) -> None:
         self.staff.close()

@@ -40,6 +40,8 @@ class Program:
         for name, found in functions.items():
             for function in found:
                 self._add(name, function.__code__, function.__globals__)
+                owner = function.__qualname__.rpartition(".")[0]
+                self.all[function.__code__].is_in_class |= owner[-1:] not in ("", ">")
                 for inner in list(nested_code(function.__code__))[1:]:
                     self._add(inner.co_name, inner, function.__globals__)
 
@@ -75,7 +77,7 @@ class Function:
     def __init__(self, program: Program, code: CodeType, namespace: dict[str, Any]) -> None:
         self.program, self.code, self.namespace = program, code, namespace
         self.is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
-        self.is_method = code.co_varnames[: code.co_argcount][:1] in (("self",), ("cls",))
+        self.is_in_class = False
         self.refusal: Refusal | None = None
         self.called: set[Function] = set()
         self._locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
@@ -90,6 +92,12 @@ class Function:
         except Refusal as refusal:
             self.refusal = refusal
             return None
+
+    @cached_property
+    def is_method(self) -> bool:
+        decorators = self.text.tree.decorator_list if self.text else []
+        is_static = "staticmethod" in map(name_of, decorators)
+        return self.parameters[:1] == ["self"] or (self.is_in_class and not is_static)
 
     @cached_property
     def declarations(self) -> list[ast.Global | ast.Nonlocal]:

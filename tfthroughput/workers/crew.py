@@ -136,6 +136,7 @@ class Crew:
                 members.remove(member)
                 code = member.process.end()
                 member.process.connection.close()
+                member.process.end = lambda: None  # A traceback must not keep the server alive.
                 return code
         return None
 

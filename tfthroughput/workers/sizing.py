@@ -33,7 +33,8 @@ def wanted(count: int, cores: int, busy: float, cpu: float, starved: float, idle
     if starved > 0.1 and busy > 0.7 * count:
         if count < cores:
             return min(cores, 2 * count)
-        if cpu < 0.5 * cores and idle_cpu > 0.25:  # They wait for I/O, and there is CPU to spare.
+        # They wait for I/O: plainly so, or at least while there is CPU to spare.
+        if cpu < 0.5 * cores and (cpu < 0.2 * busy or idle_cpu > 0.25):
             room = 0.75 * cores / max(cpu, 0.01)
             return max(count, min(max(cores, MOST_FOR_IO), int(count * min(room, 4))))
     if starved < 0.02 and busy < 0.4 * count:
