@@ -131,13 +131,17 @@ def test_small_steps(monkeypatch):
     assert "small-steps" not in problems(fit(w.sleeping_model(0.025), w.generator(0), 8))
 
 
+def as_dataset(generator, is_prefetch_injected):
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = is_prefetch_injected
+    signature = (tf.TensorSpec((32, 8)), tf.TensorSpec((32, 1)))
+    data = tf.data.Dataset.from_generator(generator, output_signature=signature)
+    return data.with_options(options)
+
+
 @pytest.mark.parametrize("injected", [False, True])
 def test_a_missing_prefetch_matters_only_if_tf_data_does_not_add_it(model, injected):
-    options = tf.data.Options()
-    options.experimental_optimization.inject_prefetch = injected
-    signature = (tf.TensorSpec((32, 8)), tf.TensorSpec((32, 1)))
-    data = tf.data.Dataset.from_generator(lambda: w.generator(0.02), output_signature=signature)
-    report = fit(model, data.with_options(options), 20)
+    report = fit(model, as_dataset(lambda: w.generator(0.02), injected), 20)
     assert ("no-prefetch" in problems(report)) != injected
     assert (report.data_wait_fraction > 0.2) != injected
 
@@ -149,6 +153,7 @@ def test_a_leak_and_a_source_that_gets_slower(model):
             time.sleep(0.03 + 0.0015 * step)
             yield w.X, w.Y
 
-    found = problems(fit(model, source([]), 28, epochs=2))
+    # With a prefetch, a slow warm-up would fill a buffer and hide how the first steps were fed.
+    found = problems(fit(model, as_dataset(lambda: source([]), False), 28, epochs=2))
     assert "host-memory-growing" in found
     assert found["slowing-down"].endswith("The growth is in data wait.")
