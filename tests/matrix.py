@@ -36,7 +36,7 @@ def run(name):
     python, packages, tests = ENVIRONMENTS[name]
     folder = ROOT / ".matrix" / name
     interpreter = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
-    uv = [sys.executable, "-m", "uv", "--quiet", "--native-tls"]
+    uv = [sys.executable, "-m", "uv", "--quiet", "--native-tls", "--no-python-downloads"]
     for command in (
         [*uv, "venv", "--allow-existing", "--python", python, folder],
         [*uv, "pip", "install", "--python", interpreter, "--editable", ".[test]", *packages],

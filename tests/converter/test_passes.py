@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -212,13 +211,12 @@ class Curriculum:
 
 def test_a_change_between_passes_is_seen_and_one_during_a_pass_is_told():
     source = Curriculum()
-    data = to_tf_dataset(source.batches(200), workers=2)
+    data = to_tf_dataset(source.batches(400), workers=2)
     source.level = 1
     iterator = iter(data)
     assert ids(take(iterator, 5)) == [1] * 5
-    source.level = 2
-    time.sleep(1)
     with pytest.warns(ConverterWarning, match="`self.level` was changed"):
+        source.level = 2
         take(iterator)
     assert ids(take(data, 2)) == [2, 2]
 

@@ -22,6 +22,7 @@ from tfthroughput.pipeline.supply import Supply
 from tfthroughput.plan import Plan
 from tfthroughput.rewrite.build import never_ends
 from tfthroughput.sources.kinds import Source
+from tfthroughput.usercode import is_own_file
 from tfthroughput.workers import seeding
 from tfthroughput.workers.crew import Totals
 from tfthroughput.workers.failures import WorkerError
@@ -93,7 +94,11 @@ class Pass:
         try:
             _read_start(self._stream, self.peeked, count)
         except Exception as error:
-            self.error = error
+            # Our frames lead back to the caller's, which would keep the dataset alive for good.
+            trace = error.__traceback__
+            while trace and is_own_file(trace.tb_frame.f_code.co_filename):
+                trace = trace.tb_next
+            self.error = error.with_traceback(trace)
 
     def blocks(self) -> Stream:
         while self.peeked:

@@ -74,6 +74,8 @@ class Producer:
             if self._ready or self._ending is None:
                 return self._ready.popleft() if self._ready else None
         self.has_ended = True
+        if isinstance(self._ending, StopIteration):
+            raise StopIteration  # The one that is kept must not come to hold the caller's frames.
         if isinstance(self._ending, Exception):
             raise self._ending
         raise RuntimeError(f"The source raised {self._ending!r}.") from self._ending
