@@ -171,9 +171,11 @@ def test_the_monitor_keeps_neither_the_data_nor_the_users_callback_list(model):
     model.fit(data, callbacks=own)
     assert monitor.report.steps == 3
     assert (own.callbacks is listed, set(vars(own))) == (True, names)
-    del data
+    model.fit(unwatched := w.Indexed(0, 3), verbose=0)
+    control = weakref.ref(unwatched)  # An old TensorFlow keeps the data by itself.
+    del data, unwatched
     gc.collect()
-    assert alive() is None
+    assert alive() is None or control() is not None
     assert copy.deepcopy(monitor).report is None
 
 
@@ -189,6 +191,7 @@ def test_two_monitors_agree_and_a_callback_can_read_the_report_so_far(model, tmp
 
 
 def test_a_keras_that_is_not_recognised_gets_its_step_time_and_no_split(model, monkeypatch):
+    model.evaluate(w.X, w.Y, verbose=0)  # Tracing it must not make the run validation-bound.
     monkeypatch.setattr(attachment, "_enumerator", lambda epochs: None)
     report = fit(model, w.generator(0.06), 6, epochs=2, validation_data=(w.X, w.Y))
     assert (report.verdict, report.steps, report.data_wait_fraction) == ("unknown", 12, None)

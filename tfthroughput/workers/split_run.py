@@ -221,7 +221,8 @@ class SplitRun:
 
     def _replace_leader(self, died: Died) -> None:
         self._deaths += 1
-        if self._leader.has_begun or self._deaths > _MOST_DEATHS:
+        # A leader with workers may die again just because they take a while to catch up.
+        if (self._leader.has_begun and not self._tickets) or self._deaths > _MOST_DEATHS:
             what = f"batch {self._position}"
             raise death_error(what, died, self._crew.totals.memory_bytes)
         self._crew.note_death(died)
