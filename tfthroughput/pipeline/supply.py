@@ -98,7 +98,7 @@ class Supply:
             try:
                 with self._carried.laid_over():
                     walk = snapshot.survey(self.source)
-                    old = self._capture and self._capture.walk
+                    old = self._capture.walk if self._capture else None
                     if old is None or (old.digest, old.codes) != (walk.digest, walk.codes):
                         is_local = self._options.executor == "local"
                         self._capture = Capture(walk, *snapshot.take(self.source, walk, is_local))
