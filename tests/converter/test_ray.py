@@ -34,17 +34,45 @@ def cluster():
             cluster.shutdown()
 
 
+def converted(**options):
+    return to_tf_dataset(forms.wrapping_cursor(True), seed=1, **options)
+
+
+def raylet_of(node):
+    return node.all_processes["raylet"][0].process.pid
+
+
+def actors_by_node(rows):
+    """For each raylet, one of its actors that made some of `rows`."""
+    processes = map(psutil.Process, pids(rows))
+    return {p.ppid(): p.pid for p in processes if p.parent().name() == "raylet"}
+
+
 def test_ray_gives_the_local_batches_through_a_lost_actor_and_a_lost_node(cluster):
-    expected = take(to_tf_dataset(forms.wrapping_cursor(True), workers=2, seed=1), 90)
-    iterator = iter(to_tf_dataset(forms.wrapping_cursor(True), workers=3, seed=1, executor="ray"))
+    iterator = iter(converted(workers=3, executor="ray"))
     rows = take(iterator, 30)
-    actors = [psutil.Process(pid) for pid in pids(rows[-15:])]
-    assert len({actor.ppid() for actor in actors}) == 2
+    for _ in range(100):  # The leader does the first turns, however long Ray takes to start.
+        if len(actors := actors_by_node(rows[-15:])) == 2:
+            break
+        rows += take(iterator, 15)
+    assert len(actors) == 2
     with pytest.warns(ConverterWarning, match="was lost"):
-        os.kill(actors[0].pid, signal.SIGKILL)
+        os.kill(actors[raylet_of(cluster.head_node)], signal.SIGKILL)
         rows += take(iterator, 30)
     cluster.remove_node(next(iter(cluster.worker_nodes)))
-    assert without_pids(rows + take(iterator, 30)) == without_pids(expected)
+    rows += take(iterator, 30)
+    assert without_pids(rows) == without_pids(take(converted(workers=2), len(rows)))
+
+
+def test_a_dataset_does_not_start_ray_again_after_a_shutdown(cluster):
+    import ray
+
+    iterator = iter(converted(workers=2, executor="ray"))
+    take(iterator, 30)
+    ray.shutdown()
+    with pytest.raises(Exception, match="Ray was shut down"):
+        take(iterator, 300)
+    assert not ray.is_initialized()
 
 
 def test_without_ray_the_error_gives_the_install_command(monkeypatch):

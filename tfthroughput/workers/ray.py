@@ -15,6 +15,7 @@ from unittest import mock
 
 from tfthroughput.sources.snapshot import Snapshot
 from tfthroughput.workers import child
+from tfthroughput.workers.failures import WorkerError
 from tfthroughput.workers.launch import Process
 
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -94,10 +95,26 @@ class RayLauncher:
             runtime_env={"env_vars": child.environment({})},
         )
 
+    def _require_ray(self) -> None:
+        """Comes before every call: after `ray.shutdown()`, a call would start a new cluster."""
+        if not self._ray.is_initialized():
+            raise WorkerError(
+                "Ray was shut down while a dataset still had workers on it. "
+                "Call `ray.shutdown()` after the last use of the dataset."
+            )
+
     def cores(self) -> int:
+        self._require_ray()
         return max(1, int(self._ray.cluster_resources().get("CPU", 1)))
 
+    def _call(self, method: Any, *arguments: Any) -> Any:
+        self._require_ray()
+        answer = method.remote(*arguments)
+        self._require_ray()
+        return self._ray.get(answer)
+
     def start(self, snapshot: Snapshot) -> Process:
+        self._require_ray()
         ray, actor = self._ray, self._actors.remote()
         ours, relayed = Pipe()
         is_over = threading.Event()
@@ -105,7 +122,7 @@ class RayLauncher:
         def send() -> None:
             with contextlib.suppress(Exception):
                 while not is_over.is_set():
-                    ray.get(actor.put.remote(_drain(relayed)))
+                    self._call(actor.put, _drain(relayed))
             # Never leave the parent blocked on a full pipe.
             with contextlib.suppress(EOFError, OSError):
                 while True:
@@ -116,7 +133,7 @@ class RayLauncher:
         def receive() -> None:
             with contextlib.suppress(Exception):
                 while not is_over.is_set():
-                    for message in ray.get(actor.take.remote()):
+                    for message in self._call(actor.take):
                         relayed.send_bytes(message)
             with contextlib.suppress(OSError):
                 relayed.send_bytes(b"")  # An empty message says that the child has gone.
