@@ -64,13 +64,14 @@ def test_ray_gives_the_local_batches_through_a_lost_actor_and_a_lost_node(cluste
     assert without_pids(rows) == without_pids(take(converted(workers=2), len(rows)))
 
 
+@pytest.mark.filterwarnings("ignore:A worker was lost")
 def test_a_dataset_does_not_start_ray_again_after_a_shutdown(cluster):
     import ray
 
     iterator = iter(converted(workers=2, executor="ray"))
     take(iterator, 30)
     ray.shutdown()
-    with pytest.raises(Exception, match="Ray was shut down"):
+    with pytest.raises(RuntimeError, match="Ray was shut down"):
         take(iterator, 300)
     assert not ray.is_initialized()
 

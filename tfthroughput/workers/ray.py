@@ -19,6 +19,7 @@ from tfthroughput.workers.failures import WorkerError
 from tfthroughput.workers.launch import Process
 
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_ENDS_A_CALL = (Exception, SystemExit)  # A call that `ray.shutdown()` cuts off raises the second.
 
 
 def _drain(connection: Connection) -> list[bytes]:
@@ -88,8 +89,10 @@ class RayLauncher:
     def __init__(self) -> None:
         self._ray = _connected_ray()
         # Actors reserve no CPU: one that waited for a free CPU would hold up the whole stream.
+        # They reserve a token of memory, since Ray places an actor that asks for nothing at random.
         self._actors = self._ray.remote(RelayedWorker).options(
             num_cpus=0,
+            memory=1 << 20,
             max_concurrency=2,
             scheduling_strategy="SPREAD",
             runtime_env={"env_vars": child.environment({})},
@@ -120,7 +123,7 @@ class RayLauncher:
         is_over = threading.Event()
 
         def send() -> None:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(*_ENDS_A_CALL):
                 while not is_over.is_set():
                     self._call(actor.put, _drain(relayed))
             # Never leave the parent blocked on a full pipe.
@@ -131,7 +134,7 @@ class RayLauncher:
             relayed.close()
 
         def receive() -> None:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(*_ENDS_A_CALL):
                 while not is_over.is_set():
                     for message in self._call(actor.take):
                         relayed.send_bytes(message)
