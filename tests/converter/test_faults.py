@@ -246,6 +246,8 @@ def assert_gone(children):
 
 def test_ctrl_c_ends_fit_and_an_error_ends_the_interpreter(tmp_path):
     ending = """
+    import signal
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
     for workers in (2, 0):
         try:
             fit(workers)
