@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/python -m pip install
 
 .PHONY: demo test lint matrix
 
@@ -21,9 +22,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+	$(INSTALL) -e .
 	touch $@
 
 .venv/.test: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[test,lint,ray]"
+	$(INSTALL) -q -e ".[test,lint,ray]"
 	touch $@
