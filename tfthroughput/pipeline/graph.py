@@ -8,12 +8,11 @@ finishing. A pull that has nothing returns within a moment, so TensorFlow can al
 
 import functools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.data.ops.from_generator_op import _GeneratorDataset
 
 from tfthroughput.pipeline import bridge
 from tfthroughput.pipeline.elements import Structure
@@ -84,47 +83,80 @@ def _dropped(token: Any) -> Any:
     return tf.numpy_function(bridge.end, [token], tf.int64)
 
 
+def _traced(function: Callable[..., Any], *specs: Any) -> Any:
+    """A function that `tf.data` runs as it stands.
+
+    Without the attribute, every new iterator has each function placed and optimised again, which
+    is most of the gap between two passes. `Dataset`'s methods cannot pass it, so ops are used.
+    """
+    attributes = {"experimental_ints_on_device": True}
+    traced = tf.function(function, autograph=False, experimental_attributes=attributes)
+    return traced.get_concrete_function(*specs)
+
+
+def _goes_on(token: Any, flag: Any, *leaves: Any) -> Any:
+    def settled() -> Any:
+        return tf.ensure_shape(tf.numpy_function(bridge.settle, [token, flag], tf.bool), ())
+
+    return tf.cond(flag >= bridge.MARKED, settled, lambda: True)
+
+
+def _is_data(token: Any, flag: Any, *leaves: Any) -> Any:
+    return flag != bridge.NOTHING_YET
+
+
+def _pulls(outlet: bridge.Outlet) -> tf.data.Dataset:
+    """The outlet's blocks, as (token, flag, *leaves), up to the end of a pass."""
+    pull = functools.partial(bridge.pull, blanks=outlet.blanks)
+    fields = outlet.signature.fields
+    dtypes = [tf.string if field.dtype.hasobject else tf.as_dtype(field.dtype) for field in fields]
+
+    def pulled(token: Any) -> Any:
+        return token, *tf.numpy_function(pull, [token], [tf.int64, *dtypes])
+
+    number = tf.TensorSpec((), tf.int64)
+    specs = (number, number, *(tf.TensorSpec(None, dtype) for dtype in dtypes))
+    kinds = {"output_types": [s.dtype for s in specs], "output_shapes": [s.shape for s in specs]}
+    functions = {
+        "init_func": _traced(_begun, tf.TensorSpec([1], tf.int64)),
+        "next_func": _traced(pulled, number),
+        "finalize_func": _traced(_dropped, number),
+    }
+    goes_on, is_data = _traced(_goes_on, *specs), _traced(_is_data, *specs)
+    with tf.device("CPU"):
+        handle = tf.raw_ops.GeneratorDataset(
+            init_func_other_args=[_anchor(outlet.number)],
+            next_func_other_args=[],
+            finalize_func_other_args=[],
+            **functions,
+            **kinds,
+        )
+        if ahead := outlet.feed.options.prefetch:
+            handle = tf.raw_ops.PrefetchDataset(input_dataset=handle, buffer_size=ahead, **kinds)
+        for op, test in (tf.raw_ops.TakeWhileDataset, goes_on), (tf.raw_ops.FilterDataset, is_data):
+            handle = op(input_dataset=handle, other_arguments=[], predicate=test, **kinds)
+    dataset = tf.data.experimental.from_variant(handle, specs)
+    dataset.functions = [*functions.values(), goes_on, is_data]  # They must last as long.
+    return dataset
+
+
 def build(feed: Feed, signature: Signature) -> tf.data.Dataset:
     is_small = all(b.nbytes <= _STACKED_BYTES * b.count for b in feed.first_blocks)
     is_ranked = all(field.shape is not None for field in signature.fields)
     has_gaps = "'none'" in repr(signature.structure)  # `unbatch` cannot take None.
     is_stacked = is_small and is_ranked and not signature.dense_shapes and not has_gaps
     outlet = bridge.Outlet(feed, signature, is_stacked)
-    length, pull = outlet.length, functools.partial(bridge.pull, blanks=outlet.blanks)
-    dtypes = [tf.string if f.dtype.hasobject else tf.as_dtype(f.dtype) for f in signature.fields]
-
-    def pulled(token: Any) -> Any:
-        flag, *leaves = tf.numpy_function(pull, [token], [tf.int64, *dtypes])
-        flag.set_shape(())
-        return token, flag, *leaves
-
-    def goes_on(token: Any, flag: Any, *_: Any) -> Any:
-        def settled() -> Any:
-            return tf.ensure_shape(tf.numpy_function(bridge.settle, [token, flag], tf.bool), ())
-
-        return tf.cond(flag >= bridge.MARKED, settled, lambda: True)
-
-    def is_data(token: Any, flag: Any, *_: Any) -> Any:
-        return flag != bridge.NOTHING_YET
 
     def shaped(token: Any, flag: Any, *leaves: Any) -> Any:
         for leaf, field in zip(leaves, signature.fields, strict=True):
             leaf.set_shape((None, *(field.shape or ())) if is_stacked else field.shape)
         return _nested(signature.structure, iter(leaves), iter(signature.dense_shapes))
 
-    with tf.device("CPU"):
-        anchor = _anchor(outlet.number)
-    # This is what `from_generator` is built on. Going through that would double the time between
-    # passes, and the time of each pull.
-    specs = [tf.TensorSpec((), tf.int64)] * 2 + [tf.TensorSpec(None, dtype) for dtype in dtypes]
-    dataset = _GeneratorDataset(anchor, *map(_plain, (_begun, pulled, _dropped)), tuple(specs))
-    if feed.options.prefetch:
-        dataset = dataset.prefetch(feed.options.prefetch)
-    dataset = dataset.take_while(_plain(goes_on)).filter(_plain(is_data)).map(_plain(shaped))
+    dataset = _pulls(outlet).map(_plain(shaped))
     if is_stacked:
         dataset = dataset.unbatch()
-    if length is not None:
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
+    if outlet.length is not None:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(outlet.length))
     options = tf.data.Options()
     options.experimental_optimization.apply_default_optimizations = False
     options.experimental_optimization.inject_prefetch = False
