@@ -10,7 +10,14 @@ from nbclient import NotebookClient
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 SHOWN = {
-    "1-why-is-my-gpu-idle": ["Input-bound", "<svg", "image.rotate", "rewritten", "x as fast as"],
+    "1-why-is-my-gpu-idle": [
+        "Input-bound",
+        "<svg",
+        "cell:",
+        "image.rotate",
+        "rewritten",
+        "x as fast as",
+    ],
     "2-bring-your-own-generator": [
         "rewritten",
         "serial",

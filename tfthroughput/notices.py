@@ -1,6 +1,9 @@
 """How the converter tells the user something that is not an error."""
 
+import sys
 import warnings
+
+from tfthroughput.usercode import user_line
 
 
 class ConverterWarning(UserWarning):
@@ -8,7 +11,9 @@ class ConverterWarning(UserWarning):
 
 
 def notify(message: str) -> None:
-    warnings.warn_explicit(printable(message), ConverterWarning, "to_tf_dataset", 0)
+    """Warns at the user's own call, if this thread has one."""
+    file, line = user_line(sys._getframe()) or ("to_tf_dataset", 0)
+    warnings.warn_explicit(printable(message), ConverterWarning, file, line)
 
 
 def printable(text: str) -> str:

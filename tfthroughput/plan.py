@@ -2,7 +2,6 @@
 
 import html
 import linecache
-import os
 from dataclasses import dataclass, field
 
 from tfthroughput.guards.state import Walk
@@ -10,6 +9,7 @@ from tfthroughput.notices import printable
 from tfthroughput.rewrite.build import Rewrite, rewrite
 from tfthroughput.rewrite.text import Refusal
 from tfthroughput.sources.kinds import Source
+from tfthroughput.usercode import short_name
 
 _REASONS = {
     "indexed": "It has a length and an index, so workers build different batches.",
@@ -45,7 +45,7 @@ class Plan:
         lines, previous = [f"Strategy: {self.strategy}. {self.reason}"], ("", 0)
         for role, file, number, text in self._listing:
             if previous != (file, number - 1):
-                lines += ["", os.path.basename(file)]
+                lines += ["", short_name(file)]
             lines.append(f"  {role:8}{number:5}  {text}".rstrip())
             previous = file, number
         return printable("\n".join(lines + ["", self._legend()] * bool(self._listing)))
@@ -67,7 +67,7 @@ def serial_plan(refusal: Refusal) -> Plan:
     reason = f"The source runs in one piece, because {refusal.why}."
     if refusal.file and refusal.line:
         text = linecache.getline(refusal.file, refusal.line).strip()
-        reason += f"\n  {os.path.basename(refusal.file)}:{refusal.line}  {text}"
+        reason += f"\n  {short_name(refusal.file)}:{refusal.line}  {text}"
     return Plan("serial", f"{reason}\nTo run it in parallel: {refusal.fix}")
 
 

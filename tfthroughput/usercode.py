@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -34,6 +35,13 @@ def is_user_file(path: str) -> bool:
     if "site-packages" in path or "dist-packages" in path:
         return False
     return path.startswith("<") or not os.path.realpath(path).startswith(_library_roots())
+
+
+def short_name(path: str) -> str:
+    """What a message calls a file. A notebook's cells have made-up paths that tell nothing."""
+    if re.search(r"ipykernel_\d+[\\/]\d+\.py$|^<ipython-input-", path):
+        return "cell"
+    return re.split(r"[\\/]", path)[-1]
 
 
 def user_line(frame: FrameType | None) -> tuple[str, int] | None:

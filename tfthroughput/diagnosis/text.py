@@ -1,11 +1,11 @@
 """A report as one screen of plain text: verdict, evidence, next step."""
 
-import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfthroughput.diagnosis import words
+from tfthroughput.usercode import short_name
 
 _WIDTH = 100
 _HOT_LINES = 3
@@ -34,8 +34,7 @@ def other_findings(report: Data) -> list[tuple[str, str]]:
 
 
 def place(file: str, line: int) -> str:
-    name = re.split(r"[\\/]", file)[-1]
-    return f"{name}:{line}"
+    return f"{short_name(file)}:{line}"
 
 
 def describe_card(card: Data) -> str:

@@ -30,6 +30,7 @@ from tfthroughput.workers.split_run import Progress, SplitRun
 from tfthroughput.workers.task_runs import StateChanged, read_shards
 
 _LIGHT = "Its turns are so quick that handing them out would cost more: one process does them all."
+_LOADS_ALL = "Each host has to load all of this source, and keeps its own share."
 _STAYS_HERE = "Have the source create that itself, or move the costly work to `map_fn`."
 
 
@@ -157,14 +158,14 @@ class Supply:
         else:
             jumps = share[1] > 1 and self._rewrite is not None and self._rewrite.one_per_turn
             if share[1] > 1 and not jumps:
-                self.say("Each host has to load all of this source, and keeps its own share.")
+                self.say(_LOADS_ALL)
             job = replace(job, share=share, may_jump=jumps, is_proven=jumps or self._is_proven)
             stream = self._led(job, capture, progress)
         return self._watching_for_edits(stream)
 
     def _shared(self, stream: Stream, progress: Progress) -> Stream:
         if self._options.share[1] > 1:
-            self.say("Each host has to load all of this source, and keeps its own share.")
+            self.say(_LOADS_ALL)
             return stages.own_share(
                 stream, self._options.share, functools.partial(setattr, progress, "total")
             )
