@@ -67,7 +67,7 @@ class Session:
         self._warm_at = self._check_at = 0.0
         self._validation_s = self._validation_began = 0.0
         self._validation_step = 0
-        self._plotted_work = (0.0, 0.0)
+        self._plotted_work = (time.perf_counter(), 0.0, 0.0)
 
     def guard(self, action: Callable[..., Any], *args: Any) -> Any:
         """Runs some of the monitor's own work, whose failure must not end the user's run."""
@@ -142,14 +142,22 @@ class Session:
             step, times = points.popleft()
             values = {f"throughput/{k}": v for k, v in rates(times, self.loop.split).items()}
             if not points:
-                then, self._plotted_work = self._plotted_work, self.loop.profile.worker_seconds()
-                busy_s, capacity_s = (a - b for a, b in zip(self._plotted_work, then, strict=True))
-                if capacity_s > 0:
-                    values["throughput/worker_busy_fraction"] = min(1.0, busy_s / capacity_s)
+                values["throughput/worker_busy_fraction"] = self._worker_busy_fraction()
                 for reading in self._gpu.latest():
                     values |= reading.scalars()
             for folder in self._folders:
                 folder.scalars(max(0, step - self._logged_steps), values)
+
+    def _worker_busy_fraction(self) -> float | None:
+        """Since the last figure. Workers report in bursts, so a brief stretch gives none."""
+        work = (time.perf_counter(), *self.loop.profile.worker_seconds())
+        length_s, busy_s, capacity_s = (
+            now - then for now, then in zip(work, self._plotted_work, strict=True)
+        )
+        if capacity_s <= 0 or length_s < 0.9 * _POLL_S:
+            return None
+        self._plotted_work = work
+        return min(1.0, busy_s / capacity_s)
 
     def _save(self, report: Report) -> None:
         for folder in self._folders:
