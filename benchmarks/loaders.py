@@ -1,7 +1,7 @@
 """Runs `to_tf_dataset` beside other loaders.
 
     pip install -e ".[peers]"
-    python benchmarks/loaders.py [WORKLOAD ...] [--seconds 1.2] [--rounds 3] [--chart FILE]
+    python benchmarks/loaders.py [WORKLOAD ...] [--seconds 3] [--rounds 3] [--chart FILE]
 
 Each loader lives in a process of its own, with one loader running at a time. The rounds alternate
 between them. Every round builds the loader anew, times its first batch, lets it warm up and then
@@ -13,6 +13,7 @@ import gc
 import importlib.util
 import itertools
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -116,17 +117,50 @@ def spdl(load, workers, batch):
             executor.shutdown(cancel_futures=True)
 
 
+def spdl_into_tf_data(load, workers, batch):
+    """What it takes to hand SPDL's arrays to TensorFlow."""
+    import tensorflow as tf
+
+    first = tf.constant(load(0))
+    spec = tf.TensorSpec(([batch] if batch else []) + list(first.shape), first.dtype)
+    data = tf.data.Dataset.from_generator(lambda: spdl(load, workers, batch), output_signature=spec)
+    return data.prefetch(2)
+
+
+def _count(load, done):
+    for index in itertools.count():
+        load(index)
+        done.release()
+
+
+def bare_processes(load, workers, batch):
+    """The limit: as many processes, which load and deliver nothing."""
+    done = multiprocessing.Semaphore(0)
+    processes = [multiprocessing.Process(target=_count, args=(load, done)) for _ in range(workers)]
+    try:
+        for process in processes:
+            process.start()
+        while done.acquire():
+            yield 0
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
 # name: (the package that it needs, how to build it)
 LOADERS = {
     "to_tf_dataset": ("tensorflow", ours),
-    "one process": ("numpy", lambda load, *_: workloads.generator(load)),
+    "limit": ("numpy", bare_processes),
     "from_generator": ("tensorflow", from_generator),
     "PyDataset threads": ("keras", py_dataset),
     "PyDataset processes": ("keras", lambda *arguments: py_dataset(*arguments, processes=True)),
     "DataLoader": ("torch", data_loader),
     "Grain": ("grain", grain),
     "SPDL": ("spdl", spdl),
+    "SPDL into tf.data": ("spdl", spdl_into_tf_data),
 }
+ONLY_FOR = {"limit": ["python", "jpeg"], "SPDL into tf.data": ["large"]}
 
 
 def measure(build, workload, seconds):
@@ -192,7 +226,7 @@ def draw(rates, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=1.2)
+    parser.add_argument("--seconds", type=float, default=3.0)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--loaders", nargs="+", default=list(LOADERS), choices=LOADERS)
     parser.add_argument("--chart", help="where to save a chart of the medians")
@@ -213,11 +247,7 @@ def main():
     print("| Workload | Loader | Batches/s (range) | Ours / this | First batch | PSS |")
     print("|---|---|---|---|---|---|")
     for workload in options.workloads or WORKLOADS:
-        runs = {
-            name: []
-            for name in processes
-            if name != "one process" or workload in ("python", "jpeg")
-        }
+        runs = {name: [] for name in processes if workload in ONLY_FOR.get(name, WORKLOADS)}
         for _, name in itertools.product(range(options.rounds), runs):
             runs[name].append(ask(processes[name], workload, options.seconds))
         medians = {

@@ -1,6 +1,7 @@
 """Data wait as the monitor reads it, against a reference taken without the monitor.
 
-The reference is 1 - (step time fed from memory / step time as given).
+The reference is 1 - (step time fed from memory / step time as given). Each figure is the
+median of three rounds, and a round has one run of each of the three kinds.
 
     python benchmarks/monitor_accuracy.py [CASE ...]
     KERAS_BACKEND=jax python benchmarks/monitor_accuracy.py
@@ -14,7 +15,7 @@ import monitor_workloads as w
 
 from tfthroughput import ThroughputMonitor
 
-MODEL_S, STEPS, LIMIT_POINTS = 0.015, 40, 5
+MODEL_S, STEPS, ROUNDS, LIMIT_POINTS = 0.015, 40, 3, 5
 
 
 def python_source(seconds):
@@ -52,6 +53,13 @@ def step_s(model, source, method):
     return (time.perf_counter() - watch.marks[0][1]) / STEPS
 
 
+def one_round(model, make_source, source_s, method):
+    """The reference, and the monitor's reading."""
+    fed_s, given_s = (step_s(model, make_source(s), method) for s in (0, source_s))
+    report = run(model, make_source(source_s), method, ThroughputMonitor(verbose=0)).report
+    return 1 - fed_s / given_s, report.data_wait_fraction
+
+
 def main(names):
     print(f"{w.LABEL}\n{'case':20} {'reference':>9} {'monitor':>8} {'points':>7}")
     worst = 0.0
@@ -66,11 +74,11 @@ def main(names):
         )
         for aim in (0, 0.35, 0.75):
             source_s = aim and fed_s / (1 - aim) - (0 if overlaps else fed_s)
-            reference = 1 - fed_s / step_s(model, make_source(source_s), method)
-            report = run(model, make_source(source_s), method, ThroughputMonitor(verbose=0)).report
-            points = 100 * (report.data_wait_fraction - reference)
+            rounds = [one_round(model, make_source, source_s, method) for _ in range(ROUNDS)]
+            reference, read = map(statistics.median, zip(*rounds, strict=True))
+            points = 100 * (read - reference)
             worst = max(worst, abs(points))
-            print(f"{name:20} {reference:9.1%} {report.data_wait_fraction:8.1%} {points:+7.1f}")
+            print(f"{name:20} {reference:9.1%} {read:8.1%} {points:+7.1f}", flush=True)
     print(f"Largest error: {worst:.1f} points; the limit is {LIMIT_POINTS}.")
     return worst > LIMIT_POINTS
 
