@@ -3,6 +3,7 @@
 import collections
 import csv
 import functools
+import gzip
 import itertools
 import queue
 import random
@@ -135,6 +136,18 @@ def file_reader(augment, path):
                 yield load_all(map(int, record), augment)
 
 
+def compressed_file(augment, path):
+    (packed := path.with_suffix(".gz")).write_bytes(gzip.compress(path.read_bytes()))
+    return _unpacking(packed, augment)
+
+
+def _unpacking(path, augment):
+    while True:
+        with gzip.open(path, "rt") as file:
+            for line in file:
+                yield load_all(map(int, line.split(",")), augment)
+
+
 def file_in_the_batch(augment, path):
     while True:
         with open(path) as file:
@@ -258,6 +271,12 @@ class Corpus:
         return load_all(chosen, self.augment)
 
 
+class Labelled(Corpus):
+    def __next__(self):
+        rows = super().__next__()
+        return rows, rows[:, 0] % 2
+
+
 class Slices:
     def __init__(self, augment=False):
         self.augment, self.order, self.epochs = augment, np.arange(COUNT), 0
@@ -299,5 +318,7 @@ PARALLEL = {
     "buffer_on_self": lambda augment: Corpus(augment).into_own_buffer(),
     "next_batch": lambda augment: Corpus(augment).next_batch,
     "next_object": Corpus,
+    "subclass": Labelled,
+    "compressed_file": compressed_file,
     "over_a_sequence": lambda augment: over_a_sequence(Slices(augment)),
 }

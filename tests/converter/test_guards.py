@@ -102,6 +102,20 @@ def test_the_notice_names_what_changed():
         take(to_tf_dataset(through(late_in_a_list, []), workers=3))
 
 
+def flips_in_place(records):
+    for sample in range(30):
+        rows = load_all([sample])
+        record = records[sample % 3]
+        operator.iadd(record, [1])
+        yield rows + len(record)
+
+
+def test_the_notice_shows_the_line_that_names_what_changed_and_stands_at_the_call():
+    with pytest.warns(ConverterWarning, match=r"record = records\[") as caught:
+        take(to_tf_dataset(flips_in_place([[], [], []]), workers=3))
+    assert caught[0].filename == __file__
+
+
 def shuffles_a_large_order():
     order, at = np.arange(200_000), 0
     while True:

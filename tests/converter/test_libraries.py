@@ -1,5 +1,7 @@
 """Sources built on other libraries' objects."""
 
+import sqlite3
+
 import h5py
 import keras
 import numpy as np
@@ -7,7 +9,7 @@ import pandas as pd
 import pytest
 from keras.src.legacy.preprocessing.image import ImageDataGenerator
 
-from tests.converter.helpers import ids, load, load_all, pids, take
+from tests.converter.helpers import ids, load, load_all, pids, take, without_pids
 from tfthroughput import to_tf_dataset
 from tfthroughput.notices import ConverterWarning
 
@@ -86,3 +88,86 @@ def test_a_keras_model_in_the_source_works_serially():
     with pytest.warns(ConverterWarning, match="one piece"):
         data = to_tf_dataset(model.predict(load_all([n]), verbose=0) for n in range(6))
     assert ids(take(data)) == list(range(0, 12, 2))
+
+
+class Wrapping(keras.utils.PyDataset):
+    """Two of the flow's three batches a pass."""
+
+    def __init__(self, by_index):
+        super().__init__()
+        self.flow, self.by_index = flow(), by_index
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.flow[index] if self.by_index else next(self.flow)
+
+
+@parallel
+@pytest.mark.parametrize("by_index", [False, True])
+def test_a_flow_inside_a_sequence_goes_on_from_pass_to_pass(by_index):
+    data, plain = to_tf_dataset(Wrapping(by_index), workers=2), Wrapping(by_index)
+    for _ in range(4):
+        for index, (images, labels) in enumerate(data.as_numpy_iterator()):
+            expected = plain[index]
+            assert np.array_equal(labels, expected[1])
+            assert np.array_equal(images[:, 1:], expected[0][:, 1:])
+
+
+@parallel
+def test_a_flow_that_was_peeked_at_goes_on_from_there_in_parallel():
+    def labelled(batches):
+        for images, labels in batches:
+            yield images, labels + 0
+
+    peeked, plain = flow(), flow()
+    next(peeked), next(plain)
+    batches = list(to_tf_dataset(labelled(peeked), workers=3).take(15).as_numpy_iterator())
+    assert [labels.tolist() for _, labels in batches] == [next(plain)[1].tolist() for _ in batches]
+    assert len({images[0, 0, 0, 2] for images, _ in batches[5:]}) > 1
+
+
+def in_chunks(path):
+    reader = pd.read_csv(path, iterator=True)
+    for _ in range(12):
+        chunk = reader.get_chunk(2)
+        yield load_all(chunk["id"])
+
+
+@parallel
+def test_a_table_that_is_read_in_chunks_runs_in_parallel(tmp_path):
+    pd.DataFrame({"id": range(24)}).to_csv(tmp_path / "a.csv")
+    rows = take(to_tf_dataset(in_chunks(tmp_path / "a.csv"), workers=2))
+    assert ids(rows) == list(range(24))
+    assert len(pids(rows)) > 2
+
+
+def shuffled_by_torch():
+    import torch
+
+    while True:
+        for part in torch.randperm(12).split(2):
+            rows = load_all(part.tolist())
+            rows[:, 1] = torch.rand(2).numpy()
+            yield rows
+
+
+@parallel
+def test_torch_draws_follow_the_seed_in_the_cursor_and_the_payload():
+    pytest.importorskip("torch")
+    one, three = (take(to_tf_dataset(shuffled_by_torch(), workers=n, seed=1), 18) for n in (1, 3))
+    assert without_pids(one) == without_pids(three)
+    assert len({tuple(ids(three[at : at + 6])) for at in (0, 6, 12)}) == 3
+
+
+@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+def test_a_connection_that_is_tied_to_its_thread_gets_the_remedy():
+    def query(connection):
+        for (number,) in connection.execute("select 1 union select 2"):
+            yield load_all([number])
+
+    with pytest.raises(sqlite3.ProgrammingError, match="check_same_thread=False"):
+        to_tf_dataset(query(sqlite3.connect(":memory:")))
+    connection = sqlite3.connect(":memory:", check_same_thread=False)
+    assert ids(take(to_tf_dataset(query(connection)))) == [1, 2]

@@ -111,7 +111,7 @@ def test_every_pass_has_new_draws_whatever_the_worker_count(make):
 
 def test_workers_last_across_passes():
     data = to_tf_dataset(counting(30), workers=2)
-    assert pids(take(data)) >= pids(take(data)) == pids(take(data))
+    assert len(pids([batch for _ in range(4) for batch in take(data)])) <= 3  # With the leader.
 
 
 class IgnoresIndex:

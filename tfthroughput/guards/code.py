@@ -15,7 +15,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class Slot(NamedTuple):
-    """A global or a class attribute: a place for state that no argument leads to."""
+    """A place for state: a name in a namespace, an attribute, or a closure cell's contents."""
 
     owner: Any
     name: str
@@ -23,14 +23,18 @@ class Slot(NamedTuple):
     def get(self) -> Any:
         if isinstance(self.owner, types.CellType):
             return (contents_of(self.owner) or [MISSING])[0]
+        if not isinstance(self.owner, dict | type):
+            return getattr(self.owner, self.name, MISSING)
         namespace = self.owner if isinstance(self.owner, dict) else vars(self.owner)
         return namespace.get(self.name, MISSING)
 
     def set(self, value: Any) -> None:
         if isinstance(self.owner, dict):
             self.owner[self.name] = value
-        else:
+        elif isinstance(self.owner, type):
             setattr(self.owner, self.name, value)
+        else:
+            object.__setattr__(self.owner, self.name, value)  # It may be frozen.
 
     def unset(self) -> None:
         if isinstance(self.owner, dict):

@@ -1,7 +1,10 @@
 """Recognises the kinds of object that both the guards and the snapshot treat specially."""
 
+import io
 import marshal
+import os
 import random
+import stat
 import sys
 import threading
 import types
@@ -11,6 +14,8 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
+# What stands between a reader and its file, which is looked at by itself.
+_DECODERS = {("pandas", "TextReader"), ("zlib", "Decompress")}
 
 
 def package_of(value: object) -> str:
@@ -25,6 +30,24 @@ def is_standard_stream(value: object) -> bool:
 def is_read_only_hdf5(value: Any) -> bool:
     is_node = package_of(value) == "h5py" and hasattr(value, "file") and bool(value.id.valid)
     return is_node and value.file.mode == "r"
+
+
+def is_rereadable(value: Any) -> bool:
+    """Whether this reads a file on disk, so that each process may read it for itself."""
+    kind = package_of(value), type(value).__name__
+    if kind == ("cv2", "VideoCapture"):  # A camera or a stream has no frame count.
+        return not value.isOpened() or value.get(sys.modules["cv2"].CAP_PROP_FRAME_COUNT) > 0
+    try:
+        is_file = isinstance(value, io.IOBase) and not value.writable()
+        return stat.S_ISREG(os.fstat(value.fileno()).st_mode) if is_file else kind in _DECODERS
+    except (OSError, ValueError):
+        return False
+
+
+def is_cpu_tensor(value: Any) -> bool:
+    """Whether this is a PyTorch tensor, whose pickle differs from process to process."""
+    kind = package_of(value), type(value).__name__
+    return kind == ("torch", "Tensor") and value.device.type == "cpu"
 
 
 def is_image_iterator(kind: type) -> bool:

@@ -40,8 +40,10 @@ from tfthroughput.guards.kinds import (
     LOCKS,
     function_of,
     image_iterator_methods,
+    is_cpu_tensor,
     is_image_iterator,
     is_read_only_hdf5,
+    is_rereadable,
     is_standard_stream,
     package_of,
     random_state,
@@ -51,6 +53,7 @@ from tfthroughput.guards.large import offset_in
 from tfthroughput.usercode import is_library
 
 _CODE = (types.FunctionType, type, types.ModuleType)
+_MOST_HOLDERS = 500
 
 warnings.filterwarnings("ignore", "Pickle, copy, and deepcopy support", DeprecationWarning)
 
@@ -73,11 +76,12 @@ class Walk:
         opens_watched: Whether to look inside watched containers.
         follows_code: Whether to go on to globals and class attributes.
         reads_random: Whether the state of random generators counts.
-        stop_at: Objects not to look into.
+        stop_at: Objects not to look into, as a number for each `id`.
 
     Attributes:
         digests: A digest for each root, each attribute of a root, and each slot.
         objects: The mutable objects met, in an order that equal states share.
+        holders: The user's functions and first objects among them, outside long containers.
     """
 
     def __init__(
@@ -92,7 +96,7 @@ class Walk:
         opens_watched: bool = True,
         follows_code: bool = True,
         reads_random: bool = True,
-        stop_at: Iterable[object] = (),
+        stop_at: Mapping[int, int] | None = None,
     ) -> None:
         self._opens_watched, self._follows_code = opens_watched, follows_code
         self._reads_random = reads_random and depth != "outline"
@@ -100,7 +104,9 @@ class Walk:
         self.names = set(names)
         self.digests: dict[str, bytes] = {}
         self.objects: list[Any] = []
-        self.numbers: dict[int, int] = dict.fromkeys(map(id, stop_at), -1)
+        self.numbers: dict[int, int] = {}
+        self.holders: list[Any] = []
+        self._stop_at = stop_at or {}
         self.random_generators: list[Any] = []
         self.arrays: list[tuple[int, np.ndarray]] = []
         self.large_arrays: list[np.ndarray] = []
@@ -162,6 +168,8 @@ class Walk:
             self._visit(("range", value.start, value.stop, value.step))
         elif isinstance(value, np.generic | np.dtype | enum.Enum):
             parts.append(repr(value))
+        elif id(value) in self._stop_at:
+            parts.append(("stop", self._stop_at[id(value)]))
         else:
             if name and loads_by_index(value if isinstance(value, type) else kind):
                 self.indexables |= {name, "self"}
@@ -212,6 +220,10 @@ class Walk:
             self._random(value)
         elif isinstance(value, np.random.Generator):
             self._visit(value.bit_generator)
+        elif is_cpu_tensor(value):
+            if self._depth != "outline":
+                data = large.raw_bytes(value.detach().numpy())
+                self._parts += [tuple(value.shape), str(value.dtype), xxh3_128_digest(data)]  # type: ignore[arg-type]
         elif not self._exempt(value):
             self._instance(value)
 
@@ -300,6 +312,7 @@ class Walk:
                 self._closure(value)
         else:
             self.functions[value.__name__].append(value)
+            self.holders.append(value)
             self._follow(value.__code__, value.__globals__)
             self._closure(value)
             self._visit((value.__defaults__, value.__kwdefaults__, vars(value) or None))
@@ -363,6 +376,8 @@ class Walk:
                 self._visit(value)  # The iterator of a `for` loop.
 
     def _exempt(self, value: Any) -> bool:
+        if self._depth == "outline" and is_rereadable(value):
+            return True
         if isinstance(value, (*LOCKS, logging.Logger, logging.LoggerAdapter, io.IOBase)):
             is_file = isinstance(value, io.IOBase) and not isinstance(
                 value, io.BytesIO | io.StringIO
@@ -400,6 +415,8 @@ class Walk:
         kind: Any = type(value)
         self._class(kind, is_called=False)
         if is_plain(kind) or is_image_iterator(kind):
+            if not self._long and len(self.holders) < _MOST_HOLDERS:
+                self.holders.append(value)
             attributes = dict(getattr(value, "__dict__", ()))
             for name in copyreg._slotnames(kind):  # type: ignore[attr-defined]
                 attributes[name] = getattr(value, name, MISSING)

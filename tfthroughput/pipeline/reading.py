@@ -72,7 +72,8 @@ class Reading:
             if self._feed.length != self._length:
                 raise ValueError(
                     f"The source's length was {self._length} and is now {self._feed.length}. If it "
-                    "varies, pass `lambda: (source[i] for i in range(len(source)))` instead."
+                    "varies, pass a generator function that yields `source[i]` for each `i` in "
+                    "`range(len(source))`, and then calls `source.on_epoch_end()`."
                 )
             for block in self._conformed(self._pass.blocks()):
                 if self._is_closed.is_set():

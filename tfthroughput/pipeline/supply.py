@@ -17,7 +17,7 @@ from tfthroughput.pipeline.staff import Staff
 from tfthroughput.plan import Plan, choose, serial_plan
 from tfthroughput.rewrite.build import Rewrite
 from tfthroughput.rewrite.text import Refusal
-from tfthroughput.sources import snapshot
+from tfthroughput.sources import changes, snapshot
 from tfthroughput.sources.carry import Carried
 from tfthroughput.sources.kinds import Source
 from tfthroughput.sources.pickling import Uncopyable
@@ -31,7 +31,11 @@ from tfthroughput.workers.task_runs import StateChanged, read_shards
 
 _LIGHT = "Its turns are so quick that handing them out would cost more: one process does them all."
 _LOADS_ALL = "Each host has to load all of this source, and keeps its own share."
-_STAYS_HERE = "Have the source create that itself, or move the costly work to `map_fn`."
+_STAYS_HERE = "Create that where the loading is done, or move the costly work to `map_fn`."
+_CATCHES_UP = (
+    "{}, so this process must go through that pass again, once, and then run the source itself"
+)
+_KEEP_NUMBERS = "Keep only numbers, lists and arrays from one pass to the next."
 
 
 @dataclass
@@ -85,13 +89,14 @@ class Supply:
         if plan.strategy == "serial":
             self.say(plan.reason)
 
-    def stay_here(self, why: str) -> None:
+    def stay_here(self, why: str, fix: str = _STAYS_HERE) -> None:
         """From now on, runs the source in this process."""
+        self._carried.hand_over()
         if self._options.share[1] > 1:
             self.say("This source cannot be seeded: check that every host sees it in one order.")
         self.resident, self._capture = Resident(self.source), None
         self._said.discard(self.plan.reason)
-        self._set_plan(serial_plan(Refusal(why, _STAYS_HERE)))
+        self._set_plan(serial_plan(Refusal(why, fix)))
 
     def capture(self) -> Capture | None:
         """The source as it is now; None if it must stay in this process."""
@@ -130,9 +135,8 @@ class Supply:
             self._call_hook("on_epoch_begin", number)
 
     def end_epoch(self, number: int, capture: Capture | None, progress: Progress) -> None:
-        if capture and progress.end:
-            for name in self._carried.accept(capture.own, progress.end.changes):
-                self.say(f"The source changes `{name}`, which cannot be kept for the next pass.")
+        if capture and progress.changed:
+            self._carried.accept(capture.own, capture.walk, progress.changed)
         self._is_proven, self._has_begun_epoch = progress.is_clean, False
         self._call_hook("on_epoch_end", number)
 
@@ -161,7 +165,24 @@ class Supply:
                 self.say(_LOADS_ALL)
             job = replace(job, share=share, may_jump=jumps, is_proven=jumps or self._is_proven)
             stream = self._led(job, capture, progress)
-        return self._watching_for_edits(stream)
+        return self._with_its_changes(self._watching_for_edits(stream), capture, progress)
+
+    def _with_its_changes(self, stream: Stream, capture: Capture, progress: Progress) -> Stream:
+        """Fetches what the pass changed in the source. Failing that, makes those changes here."""
+        yield from stream
+        try:
+            if progress.end:
+                with self._carried.laid_over():
+                    progress.changed = changes.opened(progress.end.changes, capture.own)
+        except Uncopyable as error:
+            self.stay_here(_CATCHES_UP.format(error), _KEEP_NUMBERS)
+            assert self.resident
+            again = Progress(self.note_serial, lambda: False)
+            try:
+                with contextlib.closing(self.resident.blocks(again)) as blocks:  # type: ignore[type-var]
+                    yield from (None for _ in blocks)
+            finally:
+                again.take_back()
 
     def _shared(self, stream: Stream, progress: Progress) -> Stream:
         if self._options.share[1] > 1:

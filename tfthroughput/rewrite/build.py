@@ -10,7 +10,7 @@ from tfthroughput.rewrite import calls
 from tfthroughput.rewrite.effects import STREAM, root_of
 from tfthroughput.rewrite.emit import Emitter, Site
 from tfthroughput.rewrite.flow import Flow, Node, is_endless
-from tfthroughput.rewrite.normalise import contains, is_yield, template
+from tfthroughput.rewrite.normalise import contains, is_yield, name_of, template
 from tfthroughput.rewrite.program import Function, Program, yield_weight
 from tfthroughput.rewrite.slicing import THIN, WHOLE, Slice, Slicer, lasting_writes, whole_cost
 from tfthroughput.rewrite.split import Block, Splitter
@@ -153,8 +153,10 @@ def _site(option: _Option, block: Block) -> Site:
     }
     outputs = bound & computed & live
     mentions = [part for statement in block.statements for part in ast.walk(statement)]
-    names = {part.attr for part in mentions if isinstance(part, ast.Attribute)}
-    names |= {part.id for part in mentions if isinstance(part, ast.Name)}
+    named = [part for part in mentions if isinstance(part, ast.Attribute | ast.Name)]
+    start = block.statements[0].lineno
+    places = sorted(((getattr(p, "lineno", start), name_of(p)) for p in named), reverse=True)
+    names = {name: line for line, name in places}
     after = flow.nodes[block.nodes[-1].index + 1]
     yielded = None
     if is_yield(after.statement) and after.parents == block.nodes[0].parents:
@@ -162,10 +164,10 @@ def _site(option: _Option, block: Block) -> Site:
         if outputs == handed and not any(handed & node.live for node in after.successors):
             yielded = next(iter(handed), None)
     return Site(
-        line=block.statements[0].lineno,
+        line=start,
         inputs=tuple(sorted(inputs | (bound & function.outer_names))),
-        names=frozenset(names),
-        ignored=_only_for_tail(option, names),
+        names=names,
+        ignored=_only_for_tail(option, set(names)),
         cursors=tuple(sorted(bound & (live | function.outer_names) - outputs)),
         outputs=tuple(sorted(outputs)),
         unset=tuple(sorted((block.fresh | outputs) - inputs - flow.captured)),

@@ -28,8 +28,8 @@ COSTLY_WORDS = _names("augment decode imread load resize sleep transform open ro
 
 # Calls that return a value and also move their receiver on.
 ADVANCING = _names("""
-    __next__ fetchmany fetchone get_nowait next pop popitem popleft read readline readlines send
-    setdefault
+    __next__ fetchmany fetchone get_chunk get_nowait next pop popitem popleft read readline
+    readlines send setdefault
 """)
 CHANGES_FIRST_ARGUMENT = _names("copyto heappop heappush next setattr shuffle")
 # Statements that change nothing that a batch can depend on.

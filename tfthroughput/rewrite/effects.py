@@ -39,6 +39,8 @@ def path_of(node: ast.AST) -> str | None:
     """The path of the object that an expression is, or is a part of."""
     if isinstance(node, ast.Name):
         return node.id
+    if isinstance(node, ast.Call) and name_of(node.func) == "super":
+        return "self"
     if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
         return f"{node.value.id}.{node.attr}"
     if isinstance(node, ast.Attribute | ast.Subscript | ast.Starred):

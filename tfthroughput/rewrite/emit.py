@@ -29,7 +29,7 @@ class Site:
     Attributes:
         line: Where it starts.
         inputs: Variables that it reads from before it.
-        names: Every name and attribute that it mentions.
+        names: Every name and attribute that it mentions, with the first line that does.
         ignored: Attributes that only the tail uses.
         cursors: Variables that it sets, in every process alike, for later.
         outputs: Variables that it sets for later, whose values come from the turn's owner.
@@ -41,7 +41,7 @@ class Site:
 
     line: int
     inputs: tuple[str, ...]
-    names: frozenset[str]
+    names: dict[str, int]
     ignored: frozenset[str]
     cursors: tuple[str, ...]
     outputs: tuple[str, ...]

@@ -1,6 +1,7 @@
 """Brings a function's body to the few statement forms that the analysis knows."""
 
 import ast
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -100,6 +101,16 @@ def spell_out_indexing(body: list[ast.stmt], indexables: set[str]) -> list[ast.s
     return Spell().visit(module).body
 
 
+def _as_if(node: Any) -> ast.stmt:
+    """`x = a if test else b` as a statement, each branch of which can have a thin form."""
+    choice = node.value
+    branches: list[list[ast.stmt]] = [
+        [ast.copy_location(ast.Assign(copy.deepcopy(node.targets), value), node)]
+        for value in (choice.body, choice.orelse)
+    ]
+    return ast.copy_location(ast.If(choice.test, *branches), node)
+
+
 class Normaliser:
     """Separates computing a value from storing or yielding it.
 
@@ -126,6 +137,8 @@ class Normaliser:
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.YieldFrom):
             item = next(self._names)
             node = template(f"for {item} in ITEMS: yield {item}", node, ITEMS=node.value.value)[0]
+        elif isinstance(node, ast.Assign) and self._is_a_choice_of_steps(node.value):
+            node = _as_if(node)
         for statements in bodies(node):
             statements[:] = self.body(statements)
         if isinstance(node, ast.For) and not node.orelse and contains(node, ast.Yield):
@@ -144,7 +157,10 @@ class Normaliser:
             first, call.args[0] = self._hoist(call.args[0], node)
         else:
             return [node]
-        return [first, node]
+        return [*self._statement(first), node]
+
+    def _is_a_choice_of_steps(self, value: ast.expr) -> bool:
+        return isinstance(value, ast.IfExp) and self._may_change_state(value)
 
     def _can_go_first(self, value: ast.expr, target: ast.expr) -> bool:
         if not contains(value, ast.Call) or contains(target, ast.Call):

@@ -2,10 +2,15 @@
 
 import gc
 import inspect
+import operator
 import sys
 import types
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from tfthroughput.guards.kinds import is_image_iterator
+from tfthroughput.usercode import is_library
 
 
 def is_unstarted(value: object) -> bool:
@@ -45,3 +50,31 @@ def call_of(generator: Any) -> Call:
         kwargs |= values[next(starred)]
     function = types.FunctionType(code, frame.f_globals, closure=_closure(generator))
     return Call(function, tuple(args), kwargs)
+
+
+def _resumed_index(self: Any) -> Iterator[Any]:
+    """A flow's `_flow_index`, without the reset that it starts with."""
+    indices = self._flow_index()
+    self.reset = lambda: None
+    try:
+        first = next(indices)
+    finally:
+        del self.reset
+    yield first
+    yield from indices
+
+
+def reduce_flow_index(generator: Any) -> tuple[Any, ...] | None:
+    """For the generator inside an `ImageDataGenerator` flow, how to pickle it.
+
+    It keeps its place in the flow's attributes, so it can be copied even after it has started.
+    """
+    frame, code = generator.gi_frame, generator.gi_code
+    is_resumed = code is _resumed_index.__code__
+    if frame is None or not (is_resumed or code.co_name == "_flow_index"):
+        return None
+    flow = frame.f_locals.get("self")
+    if not is_library(frame.f_globals.get("__name__")) or not is_image_iterator(type(flow)):
+        return None
+    is_new = is_unstarted(generator) and not is_resumed
+    return operator.methodcaller("_flow_index") if is_new else _resumed_index, (flow,)

@@ -1,9 +1,11 @@
 """Tells what kind of source was passed, and starts a pass over it."""
 
+import dis
 import functools
 import inspect
 import itertools
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -61,15 +63,15 @@ class Source:
     @property
     def keeps_state(self) -> bool:
         """Whether a pass goes on from what the last one left, as it would without us."""
+        if self.kind == "iterator":
+            return _rewinds_itself(self.value)
         return self.kind in ("indexed", "iterable", "factory")
 
     def open(self, wrapped: bool = False) -> Iterator[Any]:
         """Starts a pass. `wrapped` puts `loop` round a source that needs none."""
         if self.kind == "indexed":
             length = self.length()
-            return loops.by_index(
-                self.value, itertools.count() if length is None else range(length)
-            )
+            return loops.by_index(self.value, sys.maxsize if length is None else length)
         if self.kind == "callable":
             return loops.by_call(self.value)
         items = self.value() if self.kind in ("generator", "factory") else self.value
@@ -84,6 +86,15 @@ class Source:
         if isinstance(first, Iterator):
             return replace(self, kind="factory"), first
         return self, itertools.chain([first], self.open())
+
+
+def _rewinds_itself(iterator: Any) -> bool:
+    """Whether `__iter__` does something, and then returns the object itself."""
+    code = getattr(type(iterator).__iter__, "__code__", None)
+    if code is None or not code.co_names:
+        return False
+    returned, last = list(dis.get_instructions(code))[-2:]
+    return last.opname == "RETURN_VALUE" and returned.argval == code.co_varnames[0]
 
 
 def _refuse_data(value: object) -> None:

@@ -33,7 +33,7 @@ from tfthroughput.guards.kinds import (
 )
 from tfthroughput.guards.outside import open_text
 from tfthroughput.rewrite.text import CodeKey, patched
-from tfthroughput.sources.generators import call_of, is_unstarted
+from tfthroughput.sources.generators import call_of, is_unstarted, reduce_flow_index
 from tfthroughput.usercode import is_library
 
 # The rewritten code that functions and generators get as they are unpickled.
@@ -120,6 +120,7 @@ class SourcePickler(cloudpickle.Pickler):
     Attributes:
         modules: The modules that unpickling will import, and their files.
         definitions: The functions and classes that were pickled by value.
+        met: The `id` of each function and instance that was pickled.
     """
 
     def __init__(self, file: Any, share: Callable[[np.ndarray], Any] | None = None) -> None:
@@ -129,6 +130,7 @@ class SourcePickler(cloudpickle.Pickler):
         self._names: dict[str, bytes] = {}
         self.modules: dict[str, str | None] = {}
         self.definitions: list[Any] = []
+        self.met: set[int] = set()
         self._by_value: list[types.ModuleType] = []
 
     def dump(self, value: Any) -> None:
@@ -154,6 +156,7 @@ class SourcePickler(cloudpickle.Pickler):
         return None
 
     def reducer_override(self, value: Any) -> Any:
+        self.met.add(id(value))
         if isinstance(value, types.FunctionType | type):
             return self._definition(value)
         if isinstance(value, types.CodeType):
@@ -165,6 +168,8 @@ class SourcePickler(cloudpickle.Pickler):
         if isinstance(value, np.ndarray):
             return self._array(value)
         if isinstance(value, types.GeneratorType):
+            if recipe := reduce_flow_index(value):
+                return recipe
             if not is_unstarted(value):
                 raise Uncopyable("a generator that has started")
             return _start, (call_of(value),)

@@ -16,7 +16,7 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from tfthroughput.guards import large
-from tfthroughput.guards.code import Slot
+from tfthroughput.guards.code import MISSING, Slot
 from tfthroughput.guards.state import Uncheckable, Walk
 from tfthroughput.rewrite.text import CodeKey, patched
 from tfthroughput.sources import pickling
@@ -53,11 +53,12 @@ class Snapshot:
 
 @dataclass
 class Loaded:
-    """A source with the slots and definitions that another process knows by their position."""
+    """A source, and those of its parts that another process knows by their position."""
 
     source: Source
     slots: list[Slot]
-    definitions: list[Any]
+    definitions: list[Any] = field(default_factory=list)
+    holders: list[Any] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
 
 
@@ -95,12 +96,30 @@ def _is_sentinel(value: object) -> bool:
     return type(value) is object
 
 
+def _state_of(function: types.FunctionType) -> tuple[Any, ...]:
+    """What an importable function holds, which may have changed since its import."""
+    cells = [Slot(cell, "cell_contents").get() for cell in function.__closure__ or ()]
+    return function.__defaults__, function.__kwdefaults__, vars(function), cells
+
+
+def _restore(function: types.FunctionType, state: tuple[Any, ...]) -> None:
+    defaults, keyword_defaults, attributes, cells = state
+    vars(function).update(attributes)
+    if not any(map(_is_sentinel, defaults or ())):
+        function.__defaults__ = defaults
+    if not any(map(_is_sentinel, (keyword_defaults or {}).values())):
+        function.__kwdefaults__ = keyword_defaults
+    for cell, value in zip(function.__closure__ or (), cells, strict=True):
+        if not _is_sentinel(value) and not (type(value) is str and value == MISSING):
+            cell.cell_contents = value
+
+
 def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Loaded]:
     """Copies `source`. Raises `Uncopyable`, naming what is in the way."""
     functions = {f: None for found in walk.functions.values() for f in found}
     if walk.names & _DYNAMIC and not all(map(_has_real_globals, functions)):
         raise Uncopyable("its code looks up names with `globals()` or `eval`")
-    own = Loaded(source, [slot for slot in walk.slots.values() if slot.is_set()], [])
+    own = Loaded(source, [slot for slot in walk.slots.values() if slot.is_set()])
     file = io.BytesIO()
     pickler = SourcePickler(file, functools.partial(_share, own.segments) if share else None)
     settings = [
@@ -108,7 +127,7 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
         for module, name in _SETTINGS
         if module.partition(".")[0] in walk.libraries and hasattr(sys.modules.get(module), name)
     ]
-    at_home = [(f, f.__code__, f.__defaults__, vars(f)) for f in functions if is_at_home(f)]
+    at_home = [(f, f.__code__, _state_of(f)) for f in functions if is_at_home(f)]
     slots = [
         (pickler.namespace(s.owner) if isinstance(s.owner, dict) else s.owner, s.name, s.get())
         for s in own.slots
@@ -116,7 +135,8 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
     try:
         pickler.dump((settings, at_home, slots, source))
         own.definitions = list(pickler.definitions)
-        pickler.dump(own.definitions)
+        own.holders = [h for h in walk.holders if source.keeps_state and id(h) in pickler.met]
+        pickler.dump((own.definitions, own.holders))
     except Exception as error:
         raise Uncopyable(_culprit(source, own.slots, error)) from None
     files = {f.__code__.co_filename for f in functions}
@@ -161,12 +181,10 @@ def load(snapshot: Snapshot, patches: dict[CodeKey, types.CodeType]) -> Loaded:
     settings, at_home, slots, source = unpickler.load()
     for owner, name, value in settings:
         setattr(owner, name, value)
-    for function, code, defaults, attributes in at_home:
+    for function, code, state in at_home:
         function.__code__ = patched(code, patches)
-        vars(function).update(attributes)
-        if not any(map(_is_sentinel, defaults or ())):
-            function.__defaults__ = defaults
-    loaded = Loaded(source, [Slot(owner, name) for owner, name, _ in slots], unpickler.load())
+        _restore(function, state)
+    loaded = Loaded(source, [Slot(owner, name) for owner, name, _ in slots], *unpickler.load())
     for slot, (_, _, value) in zip(loaded.slots, slots, strict=True):
         if slot.get() is not value and not (_is_sentinel(value) and slot.is_set()):
             slot.set(value)

@@ -4,6 +4,7 @@ The data is the same either way, because a turn's random streams do not depend o
 """
 
 import collections
+import re
 import sys
 import time
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from tfthroughput.workers.turns import CountedTurn, Turn, runtime
 _REHEARSED_TURNS = 3
 _LIGHT_TURNS, _LIGHT_BYTES = 32, 64 << 10
 _HANDOVER_S = 0.0004  # What a turn costs the leader when a worker does it, apart from the checks.
+_YIELD_IT = "Yield what is read from it, and move the costly work to `map_fn`."
 _MOVE_IT = "Keep that state in the loop itself, or move the costly work to `map_fn`."
 
 
@@ -124,7 +126,7 @@ class Director:
             try:
                 turn.inspection = Inspection(self._rewrite, turn.site, variables, namespace, depth)
             except Uncheckable as error:
-                self._give_up(turn, f"{error}, which cannot be checked", "Open it in each turn.")
+                self._give_up(turn, f"{error}, which cannot be checked", _YIELD_IT)
             else:
                 break
         if is_rehearsal:
@@ -150,7 +152,7 @@ class Director:
                 return self._note_light(turn, mean_s)
             if not self._outbox.may_hire:
                 return
-            if self._payload_s < self._other_s / 4:
+            if self._payload_s < self._other_s / 2:
                 if self._local_count >= _LIGHT_TURNS:
                     self._give_up(turn, "most of its time goes on lines that must run in order")
                 return
@@ -158,9 +160,7 @@ class Director:
             own = {name: variables[name] for name in turn.site.cursor_state if name in variables}
             Walk(own, depth="outline")
         except Uncheckable as error:
-            return self._give_up(
-                turn, f"{error}, which workers cannot share", "Open it in each turn."
-            )
+            return self._give_up(turn, f"{error}, which workers cannot share", _YIELD_IT)
         if self._actions:
             why = f"its cursor {self._actions[0]}, which every worker would do again"
             return self._give_up(turn, why, "Do that before the generator starts.")
@@ -271,10 +271,12 @@ class Director:
         self._link.send(Taken(turn.number))
 
     def _refusal(self, turn: CountedTurn | None, why: str, fix: str) -> Refusal:
-        file = self._rewrite.host[0]
+        file, why = self._rewrite.host[0], re.sub(r"`_tft_\d+", "`source", why)
         if turn is None or is_own_file(file):
             return Refusal(why, fix)
-        return Refusal(why, fix, file, turn.site.line)
+        named, site = re.findall(r"\w+", "".join(why.split("`")[1:2])), turn.site
+        line = next((site.names[n] for n in reversed(named) if n in site.names), site.line)
+        return Refusal(why, fix, file, line)
 
     def _give_up(self, turn: CountedTurn | None, why: str | None, fix: str = _MOVE_IT) -> None:
         if self._state == "alone":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfthroughput.guards.kinds import random_state, state_digest
-from tfthroughput.sources.carry import Changes
+from tfthroughput.sources.changes import Changes, Tracker
 from tfthroughput.workers import seeding, start
 from tfthroughput.workers.director import Director, Forwarded
 from tfthroughput.workers.failures import failure_of
@@ -25,7 +25,7 @@ def lead(link: Link, job: Job, actions: list[str]) -> None:
         link.work()
         loaded, walk = start.load(job)
         definitions = loaded.definitions
-        changes = Changes(loaded) if loaded.source.keeps_state else None
+        tracker = Tracker(loaded) if loaded.source.keeps_state else None
         director = Director(link, outbox, job, actions) if job.rewrite else None
         runtime.reset(director.next_turn if director else None)
         if loaded.source.kind == "sharded":
@@ -34,7 +34,7 @@ def lead(link: Link, job: Job, actions: list[str]) -> None:
             items = start.open_pass(job, loaded)
         total = _pass_on(items, link, outbox, job, director, walk.random_generators)
         runtime.reset()
-        end: object = End(total, changes.collect() if changes else {})
+        end: object = End(total, tracker.collect() if tracker else Changes())
     except Stopped:
         raise
     except BaseException as error:

@@ -2,12 +2,13 @@
 
 import io
 import pickle
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any, Literal
 
 from tfthroughput.rewrite.build import Rewrite
 from tfthroughput.rewrite.text import Refusal
+from tfthroughput.sources.changes import Changes
 from tfthroughput.sources.pickling import reduce_code
 from tfthroughput.sources.snapshot import Snapshot
 from tfthroughput.workers.parcels import Parcel
@@ -183,7 +184,7 @@ class End:
     """From the leader: the pass is over. `changes` is the state that it leaves for the next."""
 
     total: int
-    changes: dict[tuple[int, str], Parcel | None] = field(default_factory=dict)
+    changes: Changes
 
 
 @dataclass(frozen=True)

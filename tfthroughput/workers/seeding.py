@@ -8,6 +8,7 @@ source seeded alike stay alike.
 
 import contextlib
 import ctypes
+import importlib
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -52,6 +53,15 @@ def move_on(generators: Iterable[Any], key: object) -> None:
     """Gives generators new draws, which still follow from the seeds that they were given."""
     for generator in generators:
         reseed(generator, mix(state_digest(random_state(generator)), key))
+
+
+def import_self_seeding(used: Iterable[str]) -> frozenset[str]:
+    """Those of `used` with streams of their own. One imported later would start unseeded."""
+    wanted = _SELF_SEEDING.intersection(used)
+    for name in sorted(wanted):
+        with contextlib.suppress(Exception):  # The source will meet it, if it gets that far.
+            importlib.import_module(name)
+    return wanted
 
 
 def seed_libraries(key: Callable[[], int], used: Iterable[str]) -> None:

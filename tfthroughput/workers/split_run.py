@@ -4,7 +4,7 @@ import collections
 import itertools
 import time
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfthroughput.pipeline.elements import Block
@@ -44,6 +44,7 @@ class Progress:
         is_planning: While true, the run does no more work than is asked of it.
         is_clean: Whether workers did turns, and none was rejected.
         total: The elements of all hosts together, once the pass has ended.
+        changed: The new values of what the source changed in itself, once the pass has ended.
         take_back: To be called if the consumer did not finish the pass.
     """
 
@@ -53,6 +54,7 @@ class Progress:
     is_clean: bool = False
     end: End | None = None
     total: int = 0
+    changed: dict[Any, Any] = field(default_factory=dict)
     take_back: Callable[[], None] = lambda: None
 
 

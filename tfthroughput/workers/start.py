@@ -24,7 +24,11 @@ def load(job: Job) -> tuple[Loaded, Walk]:
     walk = Walk(loaded.source.roots, depth="outline", names=["num_batches"])
     held = walk.random_generators
     stale = [g for g in held if state_digest(random_state(g)) in job.stale]
-    seeding.seed_all(job.key, stale, walk.libraries)
+    libraries = seeding.import_self_seeding(walk.libraries)
+    seeding.seed_all(job.key, stale, libraries)
+    runtime.after_turn = lambda n: seeding.seed_libraries(
+        lambda: seeding.mix(job.key, n), libraries
+    )
     return loaded, walk
 
 

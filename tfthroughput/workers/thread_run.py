@@ -13,6 +13,10 @@ from tfthroughput.workers.desk import StallWatch
 from tfthroughput.workers.link import stack_text
 
 _AHEAD_BLOCKS = 2
+_SQLITE = (
+    "The source runs on a thread of its own: connect inside the generator, or with "
+    "`check_same_thread=False`."
+)
 
 
 class Producer:
@@ -56,6 +60,8 @@ class Producer:
                         self._changed.notify_all()
                 del element
         except BaseException as error:
+            if "can only be used in that same thread" in str(error):
+                error.args = (f"{error} {_SQLITE}",)
             with self._changed:
                 self._ending = error
                 self._changed.notify_all()

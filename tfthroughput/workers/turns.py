@@ -4,6 +4,7 @@ import builtins
 import collections
 import io
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,6 +23,11 @@ _PLAIN_ITERATORS: tuple[type, ...] = (
     itertools.count,
 )
 _PLAIN_CONTAINERS = (list, tuple, range, np.ndarray, collections.deque, dict, str, io.IOBase)
+
+
+def is_refused_write(error: BaseException | None) -> bool:
+    """Whether this may be NumPy, OpenCV or Cython refusing to write to a read-only array."""
+    return bool(re.search("read.?only|not writ(e)?able", str(error), re.IGNORECASE))
 
 
 class Turn:
@@ -56,6 +62,7 @@ class CountedTurn(Turn):
         if runtime.lanes.in_payload:
             runtime.lanes.to_cursor()
         runtime.lanes.just_seeded.clear()
+        runtime.after_turn(self.number)
         runtime.full, runtime.pins = self._was_full, 0
         runtime.current, runtime.place = None, [-1 - self.number, 0]
 
@@ -96,6 +103,7 @@ class Runtime:
         pins: Above 0 while the cursor needs a call's result, so that all of that call is cursor.
         is_seeding: Whether payloads get random streams of their own.
         is_top: Whether what the split function yields goes straight to the consumer.
+        after_turn: Sets the streams that cannot be put aside alike in every process.
         freeze: In a turn's owner, makes large arrays read-only, or writable for the cursor.
     """
 
@@ -103,6 +111,7 @@ class Runtime:
     iter, next, locals, globals = iter, next, locals, globals
 
     def __init__(self) -> None:
+        self.after_turn: Callable[[int], None] = lambda number: None
         self.reset()
 
     def reset(self, next_turn: Callable[[int], Turn] | None = None, full: bool = True) -> None:
@@ -187,7 +196,7 @@ class Runtime:
         self.note_error(error)
 
     def note_error(self, error: BaseException | None) -> None:
-        if self.current and (isinstance(error, NameError) or "read-only" in str(error)):
+        if self.current and (isinstance(error, NameError) or is_refused_write(error)):
             self.current.has_swallowed_error = True
 
     def note_seed(self, generator: Any) -> None:

@@ -13,7 +13,7 @@ from tfthroughput.workers.inspection import Inspection
 from tfthroughput.workers.link import Link, Stopped
 from tfthroughput.workers.messages import Began, Evidence, Job, Result, Ticket
 from tfthroughput.workers.parcels import pack
-from tfthroughput.workers.turns import CountedTurn, Turn, runtime
+from tfthroughput.workers.turns import CountedTurn, Turn, is_refused_write, runtime
 
 
 class _OwnTurn(CountedTurn):
@@ -90,7 +90,7 @@ class Worker:
             raise
         except BaseException as error:
             problem = f"a worker could not follow the loop ({type(error).__name__}: {error})"
-            if "read-only" in str(error):
+            if is_refused_write(error):
                 problem = "loading writes to a large array, which later turns may use"
         while True:
             self.link.seeking_since = None

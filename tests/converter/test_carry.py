@@ -1,0 +1,242 @@
+"""What a source changes in itself goes on to its next pass, as it would without the converter."""
+
+import dataclasses
+import functools
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+from tests.converter.helpers import ids, load_all, pids, take
+from tfthroughput import to_tf_dataset
+from tfthroughput.notices import ConverterWarning
+
+
+class Epochs:
+    """Eight batches a pass, of whatever `draw` gives."""
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return load_all([self.draw()])
+
+    def on_epoch_end(self):
+        pass
+
+
+class Counter:
+    def __init__(self):
+        self.lock, self.count = threading.Lock(), 0
+
+    def step(self):
+        with self.lock:
+            self.count += 1
+            return self.count
+
+
+class BehindALock(Epochs):
+    def __init__(self):
+        self.counter = Counter()
+
+    def draw(self):
+        return self.counter.step()
+
+
+class InAFile(Epochs):
+    def __init__(self):
+        self.file = open(__file__)  # noqa: SIM115
+
+    def draw(self):
+        return len(self.file.readline())
+
+
+class OpenedOnFirstUse(Epochs):
+    file = None
+
+    def draw(self):
+        self.file = self.file or open(__file__, "rb")  # noqa: SIM115
+        return self.file.read(1)[0]
+
+
+class UnderTwoNames(Epochs):
+    def __init__(self):
+        self.written = self.read = []
+
+    def draw(self):
+        self.written.append(0)
+        return len(self.read)
+
+
+class PartOfSomethingUnchanged(Epochs):
+    def __init__(self):
+        self.buckets, self.current, self.count = {"a": [1], "b": [100]}, [[0]], 0
+
+    def draw(self):
+        self.count += 1
+        if self.count == 3:
+            self.current[0] = self.buckets["b"]
+        return self.current[0][0]
+
+    def on_epoch_end(self):
+        self.buckets["b"][0] += 100
+
+
+class AViewOfSomethingUnchanged(Epochs):
+    def __init__(self):
+        self.table = np.arange(1 << 18)
+        self.rest = self.table[:]
+
+    def draw(self):
+        self.rest = self.rest[1:]
+        return int(self.rest[0])
+
+    def on_epoch_end(self):
+        self.table += 100
+
+
+class InAHelpersClosure(Epochs):
+    def __init__(self):
+        count = 0
+
+        def draw(seen=[]):  # noqa: B006
+            nonlocal count
+            count += 1
+            seen.append(0)
+            return 100 * count + len(seen)
+
+        self.draw = draw
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    seen: list
+
+
+class InSlots(Epochs):
+    def __init__(self):
+        self.notes = Slotted([])
+
+    def draw(self):
+        self.notes.seen.append(0)
+        return len(self.notes.seen)
+
+
+class InALongList(Epochs):
+    def __init__(self):
+        self.records = [{"uses": 0} for _ in range(300)]
+
+    def draw(self):
+        self.records[0]["uses"] += 1
+        return self.records[0]["uses"]
+
+    def on_epoch_end(self):
+        assert type(self.records) is list
+
+
+class Deleted(Epochs):
+    def __init__(self):
+        self.first = True
+
+    def draw(self):
+        return int(vars(self).pop("first", False))
+
+
+class Rewinding:
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch, self.at = self.epoch + 1, 0
+        return self
+
+    def __next__(self):
+        self.at += 1
+        if self.at > 8:
+            raise StopIteration
+        return load_all([100 * self.epoch + self.at])
+
+
+def plain(source):
+    if not hasattr(source, "__len__"):
+        return [ids(source() if callable(source) else source) for _ in range(4)]
+    passes = []
+    for _ in range(4):
+        passes.append(ids(source[index] for index in range(len(source))))
+        source.on_epoch_end()
+    return passes
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+@pytest.mark.parametrize("make", [*Epochs.__subclasses__(), Rewinding])
+def test_every_pass_is_that_of_plain_iteration(make):
+    data = to_tf_dataset(make(), workers=2)
+    passes = [take(data) for _ in range(4)]
+    assert list(map(ids, passes)) == plain(make())
+    assert pids(passes[-1]).isdisjoint(pids([load_all([0])]))
+
+
+def test_the_users_own_objects_stay_as_they_were():
+    source = BehindALock()
+    data = to_tf_dataset(source, workers=2)
+    assert [ids(take(data))[0] for _ in range(3)] == [1, 9, 17]
+    assert source.counter.count == 0
+    source.counter.count = 500
+    assert ids(take(data))[0] == 501
+
+
+def counted_on():
+    yield from itertools.count()
+
+
+class InAStartedGenerator(BehindALock):
+    def __init__(self):
+        super().__init__()
+        self.numbers = counted_on()
+
+    def draw(self):
+        count = super().draw()
+        return count if count < 12 else 1000 * count + next(self.numbers)
+
+
+def popping(todo):
+    for _ in range(8):
+        yield load_all([todo.pop()])
+
+
+@pytest.mark.parametrize(
+    "make", [InAStartedGenerator, lambda: functools.partial(popping, list(range(40)))]
+)
+def test_state_that_cannot_be_copied_back_is_made_again_in_this_process(make):
+    with pytest.warns(ConverterWarning, match="must go through that pass again"):
+        data = to_tf_dataset(make(), workers=2)
+        assert [ids(take(data)) for _ in range(4)] == plain(make())
+
+
+def test_the_advice_for_a_length_that_varies_works():
+    class Growing:
+        length = 2
+
+        def __len__(self):
+            return self.length
+
+        def __getitem__(self, index):
+            return load_all([index])
+
+        def on_epoch_end(self):
+            self.length += 1
+
+    data = to_tf_dataset(Growing())
+    take(data)
+    with pytest.raises(ValueError, match=r"was 2 and is now 3.*generator function"):
+        take(data)
+    source = Growing()
+
+    def advised():
+        for index in range(len(source)):
+            yield source[index]
+        source.on_epoch_end()
+
+    data = to_tf_dataset(advised)
+    assert [len(take(data)) for _ in range(3)] == [2, 3, 4]
