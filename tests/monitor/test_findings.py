@@ -11,7 +11,7 @@ from benchmarks import monitor_workloads as w
 from benchmarks.monitor_workloads import keras
 from tests.gpu.fake_driver import CALLER, GIB, card
 from tests.monitor.helpers import codes, fit, problems
-from tfthroughput import GpuMonitor, ThroughputMonitor
+from tfthroughput import GpuMonitor, ThroughputMonitor, to_tf_dataset
 from tfthroughput.diagnosis import diagnose
 from tfthroughput.diagnosis.thresholds import Thresholds
 from tfthroughput.monitor import session
@@ -144,6 +144,11 @@ def test_a_missing_prefetch_matters_only_if_tf_data_does_not_add_it(model, injec
     report = fit(model, as_dataset(lambda: w.generator(0.02), injected), 20)
     assert ("no-prefetch" in problems(report)) != injected
     assert (report.data_wait_fraction > 0.2) != injected
+
+
+def test_a_converted_source_that_is_still_slow_is_not_told_to_prefetch(model):
+    report = fit(model, to_tf_dataset(w.generator(0.06), workers=0), 20)
+    assert (report.verdict, problems(report)) == ("input-bound", {})
 
 
 def test_a_leak_and_a_source_that_gets_slower(model):

@@ -149,9 +149,11 @@ def small_steps(run: Measurements, limits: Thresholds) -> Finding | None:
     lost = max(times.wait_s, times.callback_s)
     if times.share(lost) >= limits.bound_share and times.per_step(lost) >= limits.noise_s:
         return None
-    if (times.compute_s + run.compiles.seconds * retraces) / max(
-        1, times.calls
-    ) >= limits.small_call_s:
+    calls = max(1, times.calls)
+    call_s = (times.compute_s + run.compiles.seconds * retraces) / calls
+    # An empty step takes longer on a slower machine, and so does the overhead round it.
+    scaled_s = min(limits.small_overheads * times.overhead_s / calls, 2 * limits.small_call_s)
+    if call_s >= max(limits.small_call_s, scaled_s):
         return None
     grouped = run.setup.backend != "torch" and times.steps < 32 * times.calls
     return Finding(

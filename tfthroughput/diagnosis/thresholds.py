@@ -17,6 +17,7 @@ class Thresholds:
 
     callback_share: float = 0.15
     small_call_s: float = 0.002
+    small_overheads: float = 3.0  # A call is also small up to this many times its overhead.
     compiles: int = 4
     compile_share: float = 0.2
     cpu_source_fraction: float = 0.6

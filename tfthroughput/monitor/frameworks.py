@@ -19,7 +19,8 @@ _CUDNN_DEFAULTS = {
     "use_bias": True,
     "reset_after": True,
 }
-_ASYNCHRONOUS_STAGE = re.compile("Prefetch|Parallel|MapAndBatch|DataService")
+# The last is a dataset made from ops, as the converter's is, whose stages cannot be seen.
+_ASYNCHRONOUS_STAGE = re.compile("Prefetch|Parallel|MapAndBatch|DataService|Variant")
 
 
 def is_legacy(model: Any) -> bool:
