@@ -130,6 +130,14 @@ def test_time_that_a_source_takes_by_holding_the_gil_is_data_wait():
     assert contention(0.0105, gil_is_held=True).wait_s == 0
 
 
+def test_steps_that_vary_by_themselves_are_not_blamed_on_the_gil():
+    found, lengths = gil.Contention(), [0.1, 0.3, 0.15, 0.25, 0.2]
+    for length_s in lengths:
+        for hurried in (False, True):
+            found.add(Times(1, 1, 0, 0.0, length_s), hurried=hurried, gil_is_held=True)
+    assert found.corrected(Times(1, 1, 0, 0.0, 0.3)).wait_s < 0.005
+
+
 def test_the_switch_interval_returns_with_the_last_claim_unless_the_user_has_set_it():
     usual, first, second = sys.getswitchinterval(), gil.Hurry(), gil.Hurry()
     first.hold(True)

@@ -10,6 +10,7 @@ import statistics
 import sys
 import threading
 from collections import deque
+from collections.abc import Sequence
 
 from tfthroughput.diagnosis.measurements import Times
 
@@ -45,6 +46,12 @@ class Hurry:
                 sys.setswitchinterval(Hurry._usual + 1e-7)
 
 
+def _undisturbed(hurried_s: Sequence[float]) -> float:
+    """A hurried step still shares the GIL a little, so the quicker ones are nearer the truth."""
+    quick_s = sorted(hurried_s)[len(hurried_s) // 4]
+    return max(quick_s, statistics.median_low(hurried_s) - _LEAST_EXCESS_S)
+
+
 class Contention:
     """Compares hurried steps with the steps before them."""
 
@@ -66,12 +73,15 @@ class Contention:
             usual = [statistics.median(getattr(s, part) for s in self._usual) for part in _PARTS]
             self._pairs.append(([getattr(step, part) for part in _PARTS], usual))
             self._usual.clear()
-        slower = [sum(usual) - sum(clean) > _LEAST_EXCESS_S for clean, usual in self._pairs]
         self._excess = []
-        if gil_is_held and len(slower) >= 2 and sum(slower) >= 2 / 3 * len(slower):
-            pairs, parts = self._pairs, range(len(_PARTS))
-            self._clean = [statistics.median_low(clean[n] for clean, _ in pairs) for n in parts]
-            self._excess = [statistics.median(u[n] - c[n] for c, u in pairs) for n in parts]
+        if not gil_is_held or len(self._pairs) < 2:
+            return
+        hurried_s, usual_s = (zip(*steps, strict=True) for steps in zip(*self._pairs, strict=True))
+        self._clean = list(map(_undisturbed, hurried_s))
+        excess = [statistics.median(u) - c for u, c in zip(usual_s, self._clean, strict=True)]
+        slower = [sum(usual) - sum(self._clean) > _LEAST_EXCESS_S for _, usual in self._pairs]
+        if sum(slower) >= 2 / 3 * len(slower):
+            self._excess = excess
 
     def corrected(self, step: Times) -> Times:
         if not self._excess or not step.calls:

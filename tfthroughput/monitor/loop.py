@@ -226,7 +226,7 @@ class Loop:
             self.ledger.leave_out(times.steps)
             return
         if not first and self.profile.in_background and not self.clock.runs_ahead:
-            held = self.profile.gil_pressure > 0.15
+            held = self.profile.holds_gil
             self.ledger.contention.add(times, hurried=record.hurried, gil_is_held=held)
         self.ledger.add(step, got[-1].shapes if got else (), compiles=record.compiles)
         if got:

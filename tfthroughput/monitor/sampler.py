@@ -77,7 +77,7 @@ class Sampler:
         interval_s = _LONGEST_INTERVAL_S
         if exact or not loop.calls:  # Each sample tells less than the one before.
             interval_s = min(interval_s, _SHORTEST_INTERVAL_S * (1 + profile.samples / 30))
-        if profile.gil_pressure > 0.15:  # Hurrying often would hide what the source costs.
+        if profile.holds_gil:  # Hurrying often would hide what the source costs.
             interval_s = max(interval_s, _LONGEST_INTERVAL_S / 2)
         due = time.perf_counter() + interval_s * self._random.uniform(0.5, 1.5)
         wake = due - _LEAD_S if exact else due
@@ -108,7 +108,7 @@ class Sampler:
         background = any(sighting.thread != self._trainer for sighting in look.sightings)
         profile.in_background = profile.in_background or background
         if loop.calls and not loop.left_out:
-            profile.gil_pressure += 0.1 * ((late and background) - profile.gil_pressure)
+            profile.note_wake(kept_waiting=late and background)
             seconds, cpu_s = self._last[0] - then[0], self._last[1] - then[1]
             profile.add_sample(
                 look.sightings, trainer=self._trainer, seconds=seconds, cpu_s=cpu_s, exact=exact

@@ -46,14 +46,16 @@ class SourceProfile:
 
     Attributes:
         in_background: Whether the source has been seen on a thread other than the trainer's.
-        gil_pressure: How often, of late, that thread kept the GIL from the sampler.
+        holds_gil: Whether, of late, that thread has often kept the GIL from the sampler.
+        may_hold_gil: Whether it has done so at all.
         samples: How many samples have counted towards the hot lines.
     """
 
     def __init__(self) -> None:
         self.in_background = False
-        self.gil_pressure = 0.0
+        self.holds_gil = self.may_hold_gil = False
         self.samples = 0
+        self._gil_pressure = 0.0
         self._lock = threading.Lock()
         self._lines: Counter[Line] = Counter()
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -61,6 +63,12 @@ class SourceProfile:
         self._memory: tuple[int, int, int] | None = None  # Step, least, most.
         self._feeds: dict[int, _FeedWork] = {}
         self._polled_at = 0.0
+
+    def note_wake(self, *, kept_waiting: bool) -> None:
+        """A source that is idle half the time is often missed, so it is cleared only slowly."""
+        self._gil_pressure += 0.1 * (kept_waiting - self._gil_pressure)
+        self.may_hold_gil = self._gil_pressure > 0.02
+        self.holds_gil = self._gil_pressure > (0.02 if self.holds_gil else 0.15)
 
     def _add(self, **amounts: float) -> None:
         for name, amount in amounts.items():

@@ -184,6 +184,20 @@ class _Iterator(tf.data.Iterator, tf.__internal__.CompositeTensor):
         return self._get(self.iterator.get_next_as_optional, optional=True)
 
 
+def _next(iterator: Any, loop: Loop) -> Any:
+    """Fetches a batch. It ends with the error that Keras expects of its graph.
+
+    Keras takes three operations for this, and one will do. But each gives up the GIL, so where the
+    source competes for that, saving two would hide part of what the source costs.
+    """
+    if not loop.profile.may_hold_gil:
+        return iterator.get_next()
+    batch = iterator.get_next_as_optional()
+    if not batch.has_value():
+        raise tf.errors.OutOfRangeError(None, None, "End of sequence")
+    return batch.get_value()
+
+
 class TensorFlowProbe:
     """Makes the stand-ins for one loop.
 
@@ -206,8 +220,7 @@ class TensorFlowProbe:
         if not distributed and not isinstance(iterator, tf.data.Iterator):
             return iterator
         if self._in_python and not distributed:
-            # Unlike `next`, `get_next` ends with the error that Keras expects of its graph.
-            return TimedIterator(iterator.get_next, loop, EAGER_FLOOR_S)
+            return TimedIterator(functools.partial(_next, iterator, loop), loop, EAGER_FLOOR_S)
         self._extra_s = PASS_FLOOR_S
         loop.graph_fetches = functools.partial(self._read, _log(*self._log_key).handle)
         loop.most_backlog = self._calls_kept
