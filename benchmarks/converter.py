@@ -1,8 +1,9 @@
 """The converter's own figures.
 
-python benchmarks/converter.py [fit] [guards] [start] [gap] [soak] [ray]
+python benchmarks/converter.py [fit] [guards] [start] [gap] [interrupt] [soak] [ray]
 """
 
+import contextlib
 import itertools
 import os
 import random
@@ -55,10 +56,30 @@ def fit():
     print(f"fit: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
+def _guards_s():
+    """How long this process has spent on the state checks, since the first call."""
+    from tfthroughput.workers.inspection import Inspection
+
+    def timed(method):
+        def call(*args):
+            start = time.perf_counter()
+            result = method(*args)
+            Inspection.spent_s += time.perf_counter() - start
+            return result
+
+        return call
+
+    if not hasattr(Inspection, "spent_s"):
+        Inspection.spent_s = 0.0
+        for name in ("__init__", "after", "reads", "has_same_items"):
+            setattr(Inspection, name, timed(getattr(Inspection, name)))
+    return Inspection.spent_s
+
+
 def _timed(index, held):
     start = time.perf_counter()
     time.sleep(0.05)
-    return np.array([len(held), time.perf_counter() - start])
+    return np.array([len(held), start, time.perf_counter() - start, _guards_s()])
 
 
 def _holding(held):
@@ -67,7 +88,7 @@ def _holding(held):
 
 
 def guards():
-    """All that is added to a 50 ms payload on one worker: guards, seeding and transport."""
+    """What one worker adds to a 50 ms payload: the guards, and those with seeding and transport."""
     for name, make in {
         "nothing": list,
         "a 1 GB array": lambda: np.ones(2**27),
@@ -75,10 +96,13 @@ def guards():
         "100,000 records": lambda: [{"id": n, "boxes": np.zeros(4)} for n in range(10**5)],
     }.items():
         batches = iter(to_tf_dataset(_holding(make()), workers=1))
-        payload_s = np.mean([batch[1] for batch in itertools.islice(batches, 20)])
-        added = 1 / rate(batches, 5, 50) / payload_s - 1
+        _, starts, lengths, guards_s = np.array(list(itertools.islice(batches, 20, 120))).T
+        guarding, turn = (np.diff(times).mean() / lengths.mean() for times in (guards_s, starts))
         private = max(m.rss - m.shared for m in (c.memory_info() for c in children())) / 2**20
-        print(f"guards, holding {name}: {added:.1%} added; {private:.0f} MB private to a process")
+        print(
+            f"guards, holding {name}: {guarding:.1%}; {turn - 1:.1%} in all; "
+            f"{private:.0f} MB private to a process"
+        )
         del batches
 
 
@@ -128,6 +152,28 @@ def gap():
     print(f"gap: median {1000 * statistics.median(gaps):.0f} ms, longest {1000 * max(gaps):.0f} ms")
 
 
+def _blocking(index):
+    time.sleep(0.005 if index < 20 else 600)
+    return np.ones((32, 8)), np.ones((32, 1))
+
+
+def interrupt():
+    """From Ctrl-C to the end of a `fit` whose source is blocked."""
+    from monitor_workloads import model_of
+
+    def press():
+        pressed.append(time.perf_counter())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for workers in (2, 0):
+        data, pressed = to_tf_dataset(workloads.generator(_blocking), workers=workers), []
+        threading.Timer(4, press).start()
+        with contextlib.suppress(KeyboardInterrupt):
+            model_of().fit(data, steps_per_epoch=99, verbose=0, shuffle=False)
+        print(f"interrupt, workers={workers}: {time.perf_counter() - pressed[0]:.2f} s")
+
+
 def _stamped(index):
     time.sleep(0.002)
     return np.full(20_000, index, np.float32), os.getpid()
@@ -174,5 +220,5 @@ def ray():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["fit", "guards", "start", "gap", "soak"]:
-        {f.__name__: f for f in (fit, guards, start, gap, soak, ray)}[name]()
+    for name in sys.argv[1:] or ["fit", "guards", "start", "gap", "interrupt", "soak"]:
+        {f.__name__: f for f in (fit, guards, start, gap, interrupt, soak, ray)}[name]()
