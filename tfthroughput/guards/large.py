@@ -22,7 +22,7 @@ from xxhash import xxh3_128_digest
 LARGE_BYTES = 1 << 20
 LONG = 200
 ATOMS = frozenset({str, int, float, bool, bytes, complex, type(None)})
-_SAMPLES, _VERY_LONG = 256, 200_000
+_SAMPLES, _VERY_LONG, _VERY_LARGE_BYTES = 256, 200_000, 64 << 20
 _WRITABLE_BIT, _DIRTY_BIT = 1 << 10, 1 << 31
 
 
@@ -34,7 +34,7 @@ def root_array(array: np.ndarray) -> np.ndarray:
 
 
 def offset_in(root: np.ndarray, array: np.ndarray) -> int:
-    return array.ctypes.data - root.ctypes.data
+    return 0 if array is root else array.ctypes.data - root.ctypes.data
 
 
 def is_dense(array: np.ndarray) -> bool:
@@ -74,8 +74,9 @@ class Memo:
     """Digests of large values, kept for as long as the values are seen to be unchanged.
 
     Attributes:
-        is_hasty: Takes a very long list to be as it last was. A worker sets this for the look
-            before its turn: the look after it is exact, and that too must match the leader's.
+        is_hasty: Takes a very long list, or a very large array that is not marked as written, to
+            be as it last was. A worker sets this for the look before its turn: the look after it
+            is thorough, and that too must match the leader's.
     """
 
     def __init__(self) -> None:
@@ -88,10 +89,13 @@ class Memo:
 
     def array(self, array: np.ndarray, known: bytes | None = None) -> bytes:
         """The digest of a dense root array. `known` spares reading it the first time."""
-        sample = sample_digest(array)
         reference, old_sample, digest = self._arrays.get(id(array), (None, b"", b""))
         is_clean = array.flags.num & _DIRTY_BIT or not is_writable(array)
-        if not (reference and reference() is array and sample == old_sample and is_clean):
+        is_clean = is_clean and reference and reference() is array
+        if is_clean and self.is_hasty and array.nbytes > _VERY_LARGE_BYTES:
+            return digest
+        sample = sample_digest(array)
+        if not (is_clean and sample == old_sample):
             digest = known or xxh3_128_digest(raw_bytes(array))  # type: ignore[arg-type]
             self._arrays = {
                 key: entry for key, entry in self._arrays.items() if entry[0]() is not None

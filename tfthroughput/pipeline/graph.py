@@ -105,6 +105,17 @@ def _is_data(token: Any, flag: Any, *leaves: Any) -> Any:
     return flag != bridge.NOTHING_YET
 
 
+def _kinds(specs: Any) -> dict[str, list[Any]]:
+    flat = tf.nest.flatten(specs)
+    return {"output_types": [s.dtype for s in flat], "output_shapes": [s.shape for s in flat]}
+
+
+def _dataset(handle: Any, specs: Any, *made_from: Any) -> tf.data.Dataset:
+    dataset = tf.data.experimental.from_variant(handle, specs)
+    dataset.made_from = made_from  # TensorFlow forgets a function once Python has dropped it.
+    return dataset
+
+
 def _pulls(outlet: bridge.Outlet) -> tf.data.Dataset:
     """The outlet's blocks, as (token, flag, *leaves), up to the end of a pass."""
     pull = functools.partial(bridge.pull, blanks=outlet.blanks)
@@ -116,7 +127,7 @@ def _pulls(outlet: bridge.Outlet) -> tf.data.Dataset:
 
     number = tf.TensorSpec((), tf.int64)
     specs = (number, number, *(tf.TensorSpec(None, dtype) for dtype in dtypes))
-    kinds = {"output_types": [s.dtype for s in specs], "output_shapes": [s.shape for s in specs]}
+    kinds = _kinds(specs)
     functions = {
         "init_func": _traced(_begun, tf.TensorSpec([1], tf.int64)),
         "next_func": _traced(pulled, number),
@@ -135,9 +146,19 @@ def _pulls(outlet: bridge.Outlet) -> tf.data.Dataset:
             handle = tf.raw_ops.PrefetchDataset(input_dataset=handle, buffer_size=ahead, **kinds)
         for op, test in (tf.raw_ops.TakeWhileDataset, goes_on), (tf.raw_ops.FilterDataset, is_data):
             handle = op(input_dataset=handle, other_arguments=[], predicate=test, **kinds)
-    dataset = tf.data.experimental.from_variant(handle, specs)
-    dataset.functions = [*functions.values(), goes_on, is_data]  # They must last as long.
-    return dataset
+    return _dataset(handle, specs, functions, goes_on, is_data)
+
+
+def _unstacked(stacks: tf.data.Dataset) -> tf.data.Dataset:
+    """`unbatch`, without the function that it adds for each new iterator to optimise."""
+    specs = tf.nest.map_structure(
+        lambda s: tf.TensorSpec(s.shape[1:], s.dtype), stacks.element_spec
+    )
+    with tf.device("CPU"):
+        handle = tf.raw_ops.UnbatchDataset(
+            input_dataset=tf.data.experimental.to_variant(stacks), **_kinds(specs)
+        )
+    return _dataset(handle, specs, stacks)
 
 
 def build(feed: Feed, signature: Signature) -> tf.data.Dataset:
@@ -154,7 +175,7 @@ def build(feed: Feed, signature: Signature) -> tf.data.Dataset:
 
     dataset = _pulls(outlet).map(_plain(shaped))
     if is_stacked:
-        dataset = dataset.unbatch()
+        dataset = _unstacked(dataset)
     if outlet.length is not None:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(outlet.length))
     options = tf.data.Options()

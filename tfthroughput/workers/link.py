@@ -23,7 +23,7 @@ from tfthroughput.usercode import is_own_file, user_line
 from tfthroughput.workers.messages import Activity, Stop
 from tfthroughput.workers.segments import Address, attach
 
-_SAMPLE_S, _REPORT_S = 0.03, 0.2
+_SAMPLE_S, _SELDOM_S, _REPORT_S = 0.03, 0.15, 0.2
 
 
 class Stopped(GeneratorExit):
@@ -120,11 +120,12 @@ class Link:
         told_busy, told_cpu, peak = 0.0, _cpu_wanted_s(self._native), 0
         sampled_busy, reported = 0.0, time.perf_counter()
         while self.has_job.wait():
-            # Workers that wait for I/O come in dozens, so each is sampled less often.
+            # Workers that wait for I/O come in dozens, so each is sampled less often. So is any
+            # that has worked for a while, since each sample tells less than the one before.
             cpu = time.process_time()
             time.sleep(interval_s * (0.5 + jitter.random()))
             is_waiting = time.process_time() - cpu < interval_s / 10
-            interval_s = 5 * _SAMPLE_S if is_waiting else _SAMPLE_S
+            interval_s = _SELDOM_S if is_waiting else min(_SELDOM_S, _SAMPLE_S * (1 + self._busy_s))
             if on_tick := self.on_tick:
                 on_tick()
             now, since, seeking = time.perf_counter(), self.busy_since, self.seeking_since
