@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import itertools
+import random
 import threading
+import zlib
 
 import numpy as np
 import pytest
@@ -175,6 +177,68 @@ def test_every_pass_is_that_of_plain_iteration(make):
     passes = [take(data) for _ in range(4)]
     assert list(map(ids, passes)) == plain(make())
     assert pids(passes[-1]).isdisjoint(pids([load_all([0])]))
+
+
+def _items(inside):
+    return [inside[key] for key in sorted(inside)] if isinstance(inside, dict) else inside
+
+
+class Tangle:
+    """Edits a graph of objects, lists, dicts and arrays at random, in passes and between them."""
+
+    def __init__(self, seed):
+        self.seed, self.edits, self.roots, self.other = seed, 0, [], Counter()
+        for _ in range(25):
+            self.edit()
+
+    def parts(self):
+        found = [self.roots, self.other]
+        for part in found:
+            inside = vars(part) if isinstance(part, Counter) else part
+            for item in _items(inside):
+                is_part = isinstance(item, list | dict | Counter | np.ndarray)
+                if is_part and not any(item is other for other in found):
+                    found.append(item)
+        return found
+
+    def edit(self):
+        self.edits += 1
+        choose = random.Random(f"{self.seed} {self.edits}").choice
+        part, key = choose(self.parts()), choose("ab")
+        item = choose([self.edits, [], {}, Counter(), np.zeros(2), choose(self.parts())])
+        inside = vars(part) if isinstance(part, Counter) else part
+        if isinstance(inside, np.ndarray):
+            inside += self.edits
+        elif isinstance(inside, list):
+            inside[choose([0, len(inside), len(inside)]) :] = [item]
+        elif choose(range(5)):
+            inside[key] = item
+        else:
+            inside.pop(key, None)
+
+    on_epoch_end = edit
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        self.edit()
+        parts = self.parts()
+
+        def show(item):
+            places = [f"#{n}" for n, part in enumerate(parts) if part is item]
+            return places[0] if places else item if isinstance(item, int | float) else None
+
+        insides = [vars(part) if isinstance(part, Counter) else part for part in parts]
+        text = [list(map(show, _items(i))) for i in insides]
+        return np.array([[zlib.crc32(repr(text).encode()), 0, 0]])
+
+
+@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_random_edits_to_shared_objects_match_plain_iteration(seed):
+    data = to_tf_dataset(Tangle(seed), workers=1)
+    assert [ids(take(data)) for _ in range(4)] == plain(Tangle(seed))
 
 
 def test_the_users_own_objects_stay_as_they_were():

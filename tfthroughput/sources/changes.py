@@ -8,6 +8,7 @@ the values of changed slots are sent, and whatever they share with the rest stay
 import copyreg
 import functools
 import io
+import itertools
 import operator
 import pickle
 import types
@@ -25,6 +26,7 @@ from tfthroughput.sources.pickling import SourcePickler, Uncopyable, is_at_home,
 from tfthroughput.sources.snapshot import Loaded
 
 Key = tuple[int, str]  # A position among the slots and then the holders, and a name.
+Path = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -70,18 +72,20 @@ def own_digest(value: Any, holders: dict[int, int], depth: str = "all") -> bytes
         return None
 
 
-def _note_parts(value: Any, path: tuple[Any, ...], known: dict[int, Any]) -> None:
-    """Notes the way to each mutable thing in a value, through lists, tuples and dicts."""
-    if id(value) in known or large.is_immutable(value):
+def _parts(value: Any, path: Path = (), seen: set[int] | None = None) -> Iterator[tuple[Path, Any]]:
+    """Each mutable thing in a value, with the way to it through lists, tuples and dicts."""
+    seen = set() if seen is None else seen
+    if id(value) in seen or large.is_immutable(value):
         return
-    known[id(value)] = path
+    seen.add(id(value))
+    yield path, value
     kind = value.plain if isinstance(value, large.Watched) else type(value)
-    if kind in (list, tuple, dict) and not large.all_atoms(
-        value.values() if kind is dict else value
-    ):
-        for key, item in value.items() if kind is dict else enumerate(value):
-            if large.is_immutable(key):
-                _note_parts(item, (*path, key), known)
+    if kind in (list, tuple, dict):
+        items = value.values() if kind is dict else value
+        if not large.all_atoms(items):
+            for key, item in zip(value if kind is dict else itertools.count(), items, strict=False):
+                if large.is_immutable(key):
+                    yield from _parts(item, (*path, key), seen)
 
 
 class _Pickler(SourcePickler):
@@ -115,7 +119,7 @@ class Tracker:
     def __init__(self, loaded: Loaded) -> None:
         self._loaded, self._holders = loaded, positions(loaded)
         self._rest = own_digest(loaded.source.value, self._holders)
-        self._before = {key: (v, own_digest(v, self._holders)) for key, v in self._values()}
+        self._before = {key: self._look(value) for key, value in self._values()}
 
     def _values(self) -> Iterator[tuple[Key, Any]]:
         slots = self._loaded.slots
@@ -123,10 +127,14 @@ class Tracker:
         for number, holder in enumerate(self._loaded.holders, len(slots)):
             yield from (((number, name), slot.get()) for name, slot in _slots_of(holder).items())
 
+    def _look(self, value: Any) -> tuple[bytes | None, list[Any]]:
+        return own_digest(value, self._holders), [part for _, part in _parts(value)]
+
     def _is_unchanged(self, key: Key, value: Any) -> bool:
-        old, digest = self._before.get(key, (None, None))
-        is_same = value is old or large.is_immutable(value)
-        return is_same and digest is not None and digest == own_digest(value, self._holders)
+        """An equal part that is another object is a change: it is shared with other things."""
+        (old_digest, old), (digest, new) = self._before.get(key, (None, [])), self._look(value)
+        is_same = len(old) == len(new) and all(map(operator.is_, old, new))
+        return is_same and digest is not None and digest == old_digest
 
     def collect(self) -> Changes:
         loaded = self._loaded
@@ -142,7 +150,8 @@ class Tracker:
             if isinstance(definition, type):
                 known[id(definition)] = "definitions", number
         for key in values.keys() - changed.keys():
-            _note_parts(values[key], ("slot", key), known)
+            for path, part in _parts(values[key]):
+                known.setdefault(id(part), ("slot", key, *path))
         pickler = _Pickler(file := io.BytesIO(), known)
         for (_, name), value in changed.items():
             try:
