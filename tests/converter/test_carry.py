@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import random
 import threading
 import zlib
@@ -137,6 +136,22 @@ class InALongList(Epochs):
         assert type(self.records) is list
 
 
+def stepping(counter=None, **options):
+    """Keeps nothing but its parameters."""
+    if counter is None:
+        counter = Counter()
+    while True:
+        yield counter.step() * options["scale"]
+
+
+class InTheParametersOfAGenerator(Epochs):
+    def __init__(self):
+        self.numbers = stepping(scale=3)
+
+    def draw(self):
+        return next(self.numbers)
+
+
 class Deleted(Epochs):
     def __init__(self):
         self.first = True
@@ -250,8 +265,11 @@ def test_the_users_own_objects_stay_as_they_were():
     assert ids(take(data))[0] == 501
 
 
-def counted_on():
-    yield from itertools.count()
+def counted_on(count=0):
+    count += 7  # Calling it again would not go on from where it was.
+    while True:
+        count += 1
+        yield count
 
 
 class InAStartedGenerator(BehindALock):

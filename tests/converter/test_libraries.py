@@ -171,3 +171,14 @@ def test_a_connection_that_is_tied_to_its_thread_gets_the_remedy():
         to_tf_dataset(query(sqlite3.connect(":memory:")))
     connection = sqlite3.connect(":memory:", check_same_thread=False)
     assert ids(take(to_tf_dataset(query(connection)))) == [1, 2]
+
+
+@parallel
+def test_a_module_that_is_loaded_lazily_reaches_the_workers():
+    from tensorflow.python.util.lazy_loader import KerasLazyLoader
+
+    lazy = KerasLazyLoader({})  # What `from tensorflow import keras` gives at first.
+    batches = ((load_all([n]), lazy.utils.to_categorical([n], 12)) for n in range(12))
+    rows = take(to_tf_dataset(batches, workers=2))
+    assert ids(rows) == list(range(12))
+    assert len(pids(rows)) > 2

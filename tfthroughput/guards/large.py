@@ -90,8 +90,8 @@ class Memo:
     def array(self, array: np.ndarray, known: bytes | None = None) -> bytes:
         """The digest of a dense root array. `known` spares reading it the first time."""
         reference, old_sample, digest = self._arrays.get(id(array), (None, b"", b""))
-        is_clean = array.flags.num & _DIRTY_BIT or not is_writable(array)
-        is_clean = is_clean and reference and reference() is array
+        is_known = reference is not None and reference() is array
+        is_clean = is_known and (array.flags.num & _DIRTY_BIT or not is_writable(array))
         if is_clean and self.is_hasty and array.nbytes > _VERY_LARGE_BYTES:
             return digest
         sample = sample_digest(array)

@@ -173,7 +173,9 @@ class Supply:
         try:
             if progress.end:
                 with self._carried.laid_over():
-                    progress.changed = changes.opened(progress.end.changes, capture.own)
+                    progress.changed = changes.opened(
+                        progress.end.changes, capture.own, capture.walk
+                    )
         except Uncopyable as error:
             self.stay_here(_CATCHES_UP.format(error), _KEEP_NUMBERS)
             assert self.resident

@@ -21,7 +21,8 @@ import numpy as np
 from tfthroughput.guards import large
 from tfthroughput.guards.code import MISSING, Slot
 from tfthroughput.guards.state import Uncheckable, Walk
-from tfthroughput.sources import snapshot
+from tfthroughput.sources import restart, snapshot
+from tfthroughput.sources.generators import reduce_flow_index
 from tfthroughput.sources.pickling import SourcePickler, Uncopyable, is_at_home, view_of
 from tfthroughput.sources.snapshot import Loaded
 
@@ -103,6 +104,9 @@ class _Pickler(SourcePickler):
             return list, (), None, iter(value)
         if isinstance(value, large.WatchedDict):
             return dict, (), None, None, iter(value.items())
+        is_generator = isinstance(value, types.GeneratorType) and not reduce_flow_index(value)
+        if is_generator and (state := restart.state_of(value)):
+            return restart.restarted, state  # `opened` gives it the parent's functions.
         is_new_class = isinstance(value, type) and value.__flags__ & 1 << 9
         if (is_new_class or isinstance(value, types.FunctionType)) and not is_at_home(value):
             raise Uncopyable("a generator, function or class that was made during the pass")
@@ -162,10 +166,16 @@ class Tracker:
         return Changes(tuple(changed), file.getvalue())
 
 
-def opened(changes: Changes, loaded: Loaded) -> dict[Key, Any]:
+def opened(changes: Changes, loaded: Loaded, walk: Walk) -> dict[Key, Any]:
     """In the parent: the new values, with `MISSING` for one that has gone. Raises `Uncopyable`."""
 
+    functions = [function for found in walk.functions.values() for function in found]
+
     class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return functools.partial(found, functions) if found is restart.restarted else found
+
         def persistent_load(self, reference: Any) -> Any:
             kind, place, *path = reference
             if kind == "slot":
@@ -177,5 +187,7 @@ def opened(changes: Changes, loaded: Loaded) -> dict[Key, Any]:
     unpickler = Unpickler(io.BytesIO(changes.data))
     try:
         return {key: unpickler.load() for key in changes.keys}
+    except Uncopyable:
+        raise
     except Exception as error:
         raise Uncopyable(f"what a pass changes cannot be copied ({error!r})") from None

@@ -38,7 +38,13 @@ def _closure(generator: Any) -> tuple[types.CellType, ...]:
 
 def call_of(generator: Any) -> Call:
     code, frame = generator.gi_code, generator.gi_frame
-    values = frame.f_locals
+    function = types.FunctionType(code, frame.f_globals, closure=_closure(generator))
+    return call_with(function, frame.f_locals)
+
+
+def call_with(function: types.FunctionType, values: dict[str, Any]) -> Call:
+    """The call that gives the function's parameters these values."""
+    code = function.__code__
     positional = code.co_argcount
     named = positional + code.co_kwonlyargcount
     args = [values[name] for name in code.co_varnames[:positional]]
@@ -48,7 +54,6 @@ def call_of(generator: Any) -> Call:
         args += values[next(starred)]
     if code.co_flags & inspect.CO_VARKEYWORDS:
         kwargs |= values[next(starred)]
-    function = types.FunctionType(code, frame.f_globals, closure=_closure(generator))
     return Call(function, tuple(args), kwargs)
 
 

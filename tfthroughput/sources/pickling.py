@@ -162,8 +162,10 @@ class SourcePickler(cloudpickle.Pickler):
         if isinstance(value, types.CodeType):
             return reduce_code(value)
         if isinstance(value, types.ModuleType):
-            if self._needs(value.__name__) and sys.modules[value.__name__] is value:
-                return importlib.import_module, (value.__name__,)
+            name = value.__name__
+            is_listed = self._needs(name) and sys.modules[name] is value
+            if is_listed or is_library(name):  # `tensorflow.keras` is a stand-in that loads lazily.
+                return importlib.import_module, (name,)
             return _module, ({k: v for k, v in vars(value).items() if k in _MODULE_DETAILS},)
         if isinstance(value, np.ndarray):
             return self._array(value)
