@@ -114,6 +114,14 @@ def test_workers_last_across_passes():
     assert len(pids([batch for _ in range(4) for batch in take(data)])) <= 3  # With the leader.
 
 
+class Long(forms.Slices):
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        return super().__getitem__(index % 5)
+
+
 class IgnoresIndex:
     at = 0
 
@@ -184,6 +192,28 @@ def test_a_peek_changes_nothing_and_a_long_run_is_not_repeated():
     assert without_pids(peek) == without_pids(run[:3])
     with pytest.warns(ConverterWarning, match="starts from its beginning"):
         assert not set(draws(take(data, 3))) & set(draws(run))
+
+
+@pytest.mark.filterwarnings("ignore:An endless generator")
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("make", [lambda: forms.wrapping_cursor(True), lambda: Long(True)])
+def test_short_epochs_get_new_draws(make, workers):
+    data = to_tf_dataset(make(), workers=workers).take(10)
+    noise = draws([batch for _ in range(3) for batch in take(data)])
+    assert len(set(noise)) == len(noise)
+
+
+def test_only_the_first_peek_is_repeated():
+    data = to_tf_dataset(forms.wrapping_cursor(True), workers=2)
+    assert len({draws(take(data, 1))[0] for _ in range(4)}) == 3
+
+
+@pytest.mark.filterwarnings("error::tfthroughput.notices.ConverterWarning")
+def test_endless_validation_data_starts_again_without_a_word():
+    data, model = to_tf_dataset(counting(), workers=2), tiny_model()
+    model.set_weights([np.array([[1.0], [0], [0]]), np.zeros(1)])
+    for _ in range(3):
+        assert model.predict(data, steps=12, verbose=0).ravel().tolist() == list(range(12))
 
 
 def test_two_live_iterators_are_independent():

@@ -14,11 +14,11 @@ import numpy as np
 
 from tfthroughput.pipeline import interrupt
 from tfthroughput.pipeline.feed import Feed
-from tfthroughput.pipeline.reading import Reading
+from tfthroughput.pipeline.reading import PAST_A_PEEK, Reading
 from tfthroughput.pipeline.signature import Signature
 from tfthroughput.workers.failures import SourceTraceback, describe
 
-DATA, NOTHING_YET, MARKED, ENDED = map(np.int64, range(4))
+DATA, NOTHING_YET, WELL_IN, LAST, ENDED = map(np.int64, range(5))
 _HEARTBEAT_S, _ABANDONED_S = 0.1, 1.0
 _numbers = itertools.count()
 _outlets: dict[int, "Outlet"] = {}
@@ -87,7 +87,7 @@ def pull(token: int, blanks: list[np.ndarray]) -> list[Any]:
     if outlet is None or reading is None or _is_exiting:
         return [ENDED, *blanks]
     if block := reading.take(_HEARTBEAT_S):
-        flag = MARKED if reading.taken == reading.mark else DATA
+        flag = {PAST_A_PEEK: WELL_IN, outlet.length: LAST}.get(reading.taken, DATA)
         return [flag, *(block.leaves if outlet.is_stacked else [a[0, ...] for a in block.leaves])]
     if interrupt.is_pending():
         reading.ending = reading.ending or InterruptedError()
@@ -95,18 +95,18 @@ def pull(token: int, blanks: list[np.ndarray]) -> list[Any]:
 
 
 def settle(token: int, flag: int) -> bool:
-    """Runs when the consumer itself, behind the prefetch buffer, reaches the mark or the end."""
+    """Runs when the consumer itself, behind the prefetch buffer, reaches a mark or the end."""
     outlet, reading = _readings.get(int(token), (None, None))
     if outlet and reading:
-        if flag == MARKED and outlet.length is None:
+        if flag == WELL_IN:
             reading.is_well_in = True
-        elif flag == MARKED or isinstance(reading.ending, StopIteration):
+        elif flag == LAST or isinstance(reading.ending, StopIteration):
             _finish(token)
         elif reading.ending:
             end(token)  # The error will refer to the iterator, which could then never be dropped.
             if not interrupt.is_pending():
                 _raise(reading.ending)
-    return bool(flag == MARKED)
+    return bool(flag != ENDED)
 
 
 def _finish(token: int) -> None:

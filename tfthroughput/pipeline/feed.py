@@ -3,8 +3,10 @@
 import contextlib
 import inspect
 import pickle
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -42,6 +44,13 @@ def _read_start(stream: Stream, blocks: list[Block], count: int) -> None:
         start = start or (time.monotonic() if seen else None)
         if seen >= count or (start and seen > 1 and time.monotonic() - start > _PEEK_S):
             break
+
+
+def _is_evaluating() -> bool:
+    """Whether Keras is in `evaluate` or `predict`, which want the same start each time."""
+    top = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = traceback.walk_stack(top) if top else ()
+    return any(frame.f_code.co_name in ("evaluate", "predict") for frame, _ in frames)
 
 
 class Pass:
@@ -107,10 +116,10 @@ class Pass:
             raise self.error
         yield from self._stream
 
-    def close(self, is_finished: bool) -> None:
+    def close(self, is_finished: bool, is_peek: bool = True) -> None:
         self._stages.close()
         if not is_finished:
-            self.progress.take_back()
+            self.progress.take_back(is_peek)
 
 
 class Feed:
@@ -120,7 +129,7 @@ class Feed:
         self.options, self.pass_number, self.elements = options, 0, 0
         self._totals, self._lock = Totals(), threading.RLock()
         self._first: Pass | None = None
-        self._was_left_late = False
+        self._was_left_late = self._was_left = False
         if options.cache and source.function and never_ends(source.function):
             raise ValueError(
                 "`cache` keeps one whole pass, and this generator never ends. Remove its outer "
@@ -190,23 +199,25 @@ class Feed:
             if first:  # The user has changed the source since.
                 first.close(is_finished=False)
             function = self.supply.source.function
-            if self._was_left_late and function and never_ends(function):
+            if self._was_left_late and function and never_ends(function) and not _is_evaluating():
                 self.supply.say(
                     "An endless generator starts from its beginning, with new random draws, each "
-                    "time its dataset is iterated over. That suits validation. To train on, use "
-                    "one `fit` with several epochs, not several calls of `fit`."
+                    "time its dataset is iterated over. To train on all of it, call `fit` once, "
+                    "with `steps_per_epoch` and several epochs."
                 )
             return Pass(self, lambda: False)
 
     def finish(self, finished: Pass) -> None:
         with self._lock:
-            self.pass_number += 1
+            self.pass_number, self._was_left = self.pass_number + 1, False
             self.supply.end_epoch(finished.number, finished.capture, finished.progress)
 
-    def abandon_late(self) -> None:
-        """An iteration was left well into the data: the next must not repeat its draws."""
-        self.pass_number += 1
-        self._was_left_late = self.supply.resident is None
+    def abandon(self, is_well_in: bool) -> None:
+        """An iteration was dropped. Only a first, short one is a peek, whose draws come again."""
+        if is_well_in or self._was_left:
+            self.pass_number += 1
+        self._was_left = True
+        self._was_left_late |= is_well_in
 
     def status(self) -> activity.FeedStatus:
         totals, plan, resident = self._totals, self.supply.plan, self.supply.resident

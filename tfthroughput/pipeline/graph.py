@@ -98,7 +98,7 @@ def _goes_on(token: Any, flag: Any, *leaves: Any) -> Any:
     def settled() -> Any:
         return tf.ensure_shape(tf.numpy_function(bridge.settle, [token, flag], tf.bool), ())
 
-    return tf.cond(flag >= bridge.MARKED, settled, lambda: True)
+    return tf.cond(flag >= bridge.WELL_IN, settled, lambda: True)
 
 
 def _is_data(token: Any, flag: Any, *leaves: Any) -> Any:

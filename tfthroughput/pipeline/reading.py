@@ -10,7 +10,7 @@ from tfthroughput.pipeline.elements import Block, join
 from tfthroughput.pipeline.feed import Feed, Pass
 from tfthroughput.pipeline.signature import Signature
 
-WELL_IN = 32  # An iteration that is dropped before this many elements is only a peek.
+PAST_A_PEEK = 8  # An iteration that is dropped before this element may be only a peek.
 _MOST_WAITING, _WAITING_BYTES = 16, 1 << 20
 _CLOSE_S = 1.5
 
@@ -25,8 +25,7 @@ class Reading:
         singly: Whether each block must hold one element.
 
     Attributes:
-        mark: The element, counted from 1, whose arrival at the consumer matters: the last of a
-            known length, or else number `WELL_IN`.
+        is_well_in: Whether the consumer itself has had element `PAST_A_PEEK`.
     """
 
     def __init__(self, feed: Feed, signature: Signature, length: int | None, singly: bool) -> None:
@@ -37,7 +36,7 @@ class Reading:
         self._pass: Pass | None = None
         self._is_closed = threading.Event()
         self._is_finished = False
-        self.mark, self.taken, self.is_well_in = length or WELL_IN, 0, False
+        self.taken, self.is_well_in = 0, False
         self.ending: Exception | None = None
         self.taken_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -92,7 +91,7 @@ class Reading:
     def _close_pass(self) -> None:
         if self._pass:
             ended, self._pass = self._pass, None
-            ended.close(self._is_finished)
+            ended.close(self._is_finished, is_peek=not self.is_well_in)
 
     def _has_room(self) -> bool:
         is_small = len(self._waiting) < _MOST_WAITING and self._waiting_bytes < _WAITING_BYTES
@@ -119,9 +118,9 @@ class Reading:
             if isinstance(first, Exception):
                 self.ending = first
                 return None
-            # The marked element travels alone, so the graph can tell when it is handed over.
-            before_mark = self.mark - 1 - self.taken
-            room = max(1, before_mark) if before_mark >= 0 else sys.maxsize
+            # A marked element travels alone, so the graph can tell when it is handed over.
+            marks = [mark for mark in (PAST_A_PEEK, self._length or 0) if mark > self.taken]
+            room = max(1, min(marks, default=sys.maxsize) - 1 - self.taken)
             blocks = [first]
             while self._waiting and getattr(self._waiting[0], "layout", None) == first.layout:
                 blocks.append(self._waiting.popleft())  # type: ignore[arg-type]
@@ -140,8 +139,8 @@ class Reading:
             self._feed.finish(self._pass)
 
     def close(self) -> None:
-        if self.is_well_in and not self._is_finished and not self._is_closed.is_set():
-            self._feed.abandon_late()
+        if self._thread.ident and not self.is_over:
+            self._feed.abandon(self.is_well_in)
         self._is_closed.set()
         with self._changed:
             self._waiting.clear()

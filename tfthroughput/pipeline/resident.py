@@ -48,12 +48,12 @@ class Resident:
                         given = None
                 yield block
         except GeneratorExit:
-            progress.take_back = lambda: self._keep(producer, given)
+            progress.take_back = lambda is_peek: self._keep(producer, given if is_peek else None)
             raise
         except BaseException:
             producer.close()
             raise
-        progress.take_back = lambda: self._keep(producer, given)
+        progress.take_back = lambda is_peek: self._keep(producer, given if is_peek else None)
 
     def _keep(self, producer: Producer, given: list[Block] | None) -> None:
         """After an abandoned start: keeps the producer if starting again would lose elements."""

@@ -184,7 +184,7 @@ class Supply:
                 with contextlib.closing(self.resident.blocks(again)) as blocks:  # type: ignore[type-var]
                     yield from (None for _ in blocks)
             finally:
-                again.take_back()
+                again.take_back(False)
 
     def _shared(self, stream: Stream, progress: Progress) -> Stream:
         if self._options.share[1] > 1:

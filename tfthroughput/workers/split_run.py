@@ -45,7 +45,7 @@ class Progress:
         is_clean: Whether workers did turns, and none was rejected.
         total: The elements of all hosts together, once the pass has ended.
         changed: The new values of what the source changed in itself, once the pass has ended.
-        take_back: To be called if the consumer did not finish the pass.
+        take_back: To be called if the pass was not finished, with whether that was only a peek.
     """
 
     on_serial: Callable[[Refusal | None], None]
@@ -55,7 +55,7 @@ class Progress:
     end: End | None = None
     total: int = 0
     changed: dict[Any, Any] = field(default_factory=dict)
-    take_back: Callable[[], None] = lambda: None
+    take_back: Callable[[bool], None] = lambda is_peek: None
 
 
 class SplitRun:
