@@ -65,6 +65,7 @@ def py_dataset(load, workers, batch, processes=False):
                 return (np.stack([load(index * batch + n) for n in range(batch)]),)
             return (load(index),)
 
+    load(0)  # Keras forks, and a fork in the middle of a first import would hang.
     data = Data(workers=workers, use_multiprocessing=processes, max_queue_size=max(10, 2 * workers))
     adapter = PyDatasetAdapter(data)  # What `fit` does with it.
     adapter.on_epoch_begin()

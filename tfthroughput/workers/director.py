@@ -148,6 +148,8 @@ class Director:
         if not self._job.is_proven:
             if self._local_count < 2 and self._payload_s < 0.1:
                 return
+            if mean_s < 5 * _HANDOVER_S and self._local_count < _LIGHT_TURNS // 2:
+                return  # One cold turn can make a trivial source look worth handing out.
             if mean_s < 1.5 * self._check_s + _HANDOVER_S:
                 return self._note_light(turn, mean_s)
             if not self._outbox.may_hire:
