@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from tests.dashboard.browser import chromium, get_json, tensorboard, until
-from tfthroughput.dashboard.events import EventWriter
+from tfthroughput._events.writer import EventWriter
 
 STEPS = 1_000_000
 ROUNDS = 5

@@ -12,8 +12,9 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from tests.gpu.fake_driver import CALLER, GIB, card, fake_driver  # noqa: F401
-from tfthroughput import machine, memory
-from tfthroughput.gpu import frameworks
+from tfthroughput import memory
+from tfthroughput._gpu import frameworks
+from tfthroughput._util import machine
 
 GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 

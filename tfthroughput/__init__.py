@@ -10,9 +10,9 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from tfthroughput import memory
+    from tfthroughput._diagnosis import Report
+    from tfthroughput._monitor import GpuMonitor, ThroughputMonitor, watch
     from tfthroughput.convert import explain, to_tf_dataset
-    from tfthroughput.diagnosis import Report
-    from tfthroughput.monitor import GpuMonitor, ThroughputMonitor, watch
     from tfthroughput.plan import Plan
 
 __all__ = [
@@ -27,13 +27,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "GpuMonitor": "monitor",
+    "GpuMonitor": "_monitor",
     "Plan": "plan",
-    "Report": "diagnosis",
-    "ThroughputMonitor": "monitor",
+    "Report": "_diagnosis",
+    "ThroughputMonitor": "_monitor",
     "explain": "convert",
     "to_tf_dataset": "convert",
-    "watch": "monitor",
+    "watch": "_monitor",
 }
 
 

@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from tfthroughput._state.source import source_of
 from tfthroughput.options import checked
 from tfthroughput.pipeline.feed import Feed, rehearse
 from tfthroughput.pipeline.signature import Signature
 from tfthroughput.plan import Plan
-from tfthroughput.sources.kinds import source_of
 from tfthroughput.workers import seeding
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ from typing import Any
 
 import psutil
 
-from tfthroughput import machine, usercode
-from tfthroughput.gpu import causes, devices, frameworks
-from tfthroughput.gpu.nvml import Card, Nvml, NvmlUnavailable
-from tfthroughput.gpu.sampler import read_cards
+from tfthroughput._gpu import causes, devices, frameworks
+from tfthroughput._gpu.nvml import Card, Nvml, NvmlUnavailable
+from tfthroughput._gpu.sampler import read_cards
+from tfthroughput._util import machine, usercode
 
 __all__ = ["Usage", "allow_growth", "find_batch_size", "set_limit", "usage"]
 

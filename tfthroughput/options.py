@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfthroughput.notices import notify
+from tfthroughput._util.notices import notify
 
 _DEFAULT_PREFETCH = 2
 

@@ -4,12 +4,12 @@ import html
 import linecache
 from dataclasses import dataclass, field
 
-from tfthroughput.guards.state import Walk
-from tfthroughput.notices import printable
-from tfthroughput.rewrite.build import Rewrite, rewrite
-from tfthroughput.rewrite.text import Refusal
-from tfthroughput.sources.kinds import Source
-from tfthroughput.usercode import short_name
+from tfthroughput._rewrite.build import Rewrite, rewrite
+from tfthroughput._rewrite.text import Refusal
+from tfthroughput._state.source import Source
+from tfthroughput._state.walk import Walk
+from tfthroughput._util.notices import printable
+from tfthroughput._util.usercode import short_name
 
 _REASONS = {
     "indexed": "It has a length and an index, so workers build different batches.",

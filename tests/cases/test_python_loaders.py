@@ -14,9 +14,10 @@ from benchmarks import monitor_workloads as w
 from benchmarks.monitor_workloads import keras
 from tests.gpu.fake_driver import CALLER, GIB, card
 from tests.monitor.helpers import codes, fit, top_line, watched
-from tfthroughput import ThroughputMonitor, explain, machine, to_tf_dataset
-from tfthroughput.gpu import frameworks
-from tfthroughput.monitor import session
+from tfthroughput import ThroughputMonitor, explain, to_tf_dataset
+from tfthroughput._gpu import frameworks
+from tfthroughput._monitor import session
+from tfthroughput._util import machine
 
 IDLE_AND_FULL = card(utilization=2, used=23 * GIB, processes={CALLER: 23 * GIB})
 

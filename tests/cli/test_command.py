@@ -13,9 +13,9 @@ import pytest
 
 from tests.cli.helpers import COMMAND, tfthroughput
 from tests.gpu.fake_driver import GIB, card
+from tfthroughput._gpu import CardSummary
+from tfthroughput._gpu.install import Machine
 from tfthroughput.cli import command, main, outside
-from tfthroughput.gpu import CardSummary
-from tfthroughput.gpu.install import Machine
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and shells")
 

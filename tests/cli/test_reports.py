@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.cli.helpers import tfthroughput
+from tfthroughput._diagnosis import Report
 from tfthroughput.cli import main
-from tfthroughput.diagnosis import Report
 
 
 def save(folder, *, wait=0.5, step_ms=100, **changes):

@@ -20,11 +20,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tfthroughput._state.source import source_of
 from tfthroughput.options import Options
 from tfthroughput.pipeline.elements import Block
 from tfthroughput.pipeline.staff import Staff
 from tfthroughput.pipeline.supply import Supply
-from tfthroughput.sources.kinds import source_of
 from tfthroughput.workers.crew import Totals
 from tfthroughput.workers.split_run import Progress
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.converter.helpers import ids, load_all, pids, take
 from tfthroughput import to_tf_dataset
-from tfthroughput.notices import ConverterWarning
+from tfthroughput._util.notices import ConverterWarning
 
 
 class Epochs:
@@ -185,7 +185,7 @@ def plain(source):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
 @pytest.mark.parametrize("make", [*Epochs.__subclasses__(), Rewinding])
 def test_every_pass_is_that_of_plain_iteration(make):
     data = to_tf_dataset(make(), workers=2)
@@ -249,7 +249,7 @@ class Tangle:
         return np.array([[zlib.crc32(repr(text).encode()), 0, 0]])
 
 
-@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
 @pytest.mark.parametrize("seed", range(12))
 def test_random_edits_to_shared_objects_match_plain_iteration(seed):
     data = to_tf_dataset(Tangle(seed), workers=1)

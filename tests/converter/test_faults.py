@@ -28,7 +28,7 @@ from tests.converter.helpers import (
     without_pids,
 )
 from tfthroughput import to_tf_dataset
-from tfthroughput.notices import ConverterWarning
+from tfthroughput._util.notices import ConverterWarning
 from tfthroughput.workers import desk, launch, segments
 
 WIDE = 40_000  # Enough columns for a batch to travel in shared memory.
@@ -62,7 +62,7 @@ def test_a_dead_process_is_replaced(either_system, tmp_path, how, fatal):
     assert ids(rows) == list(range(20))
 
 
-@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
 @pytest.mark.parametrize(
     ("how", "fatal", "message"),
     [
@@ -95,7 +95,7 @@ KILLED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
 @pytest.mark.parametrize("name", KILLED)
 def test_killing_any_process_at_any_time_changes_nothing(name):
     expected = without_pids(take(KILLED[name](), 60))

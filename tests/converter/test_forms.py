@@ -6,9 +6,9 @@ import pytest
 from tests.converter import forms, programs
 from tests.converter.helpers import draws, ids, pids, take, without_pids
 from tfthroughput import to_tf_dataset
-from tfthroughput.sources.kinds import source_of
+from tfthroughput._state.source import source_of
 
-pytestmark = pytest.mark.filterwarnings("error::tfthroughput.notices.ConverterWarning")
+pytestmark = pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
 
 
 @pytest.fixture(params=forms.PARALLEL)

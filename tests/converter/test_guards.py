@@ -11,8 +11,8 @@ import pytest
 
 from tests.converter.helpers import ids, load, load_all, pids, take, without_pids
 from tfthroughput import explain, to_tf_dataset
-from tfthroughput.notices import ConverterWarning
-from tfthroughput.usercode import is_user_file
+from tfthroughput._util.notices import ConverterWarning
+from tfthroughput._util.usercode import is_user_file
 
 
 def through(loader, *held):
@@ -90,7 +90,7 @@ HIDDEN = {
 
 @pytest.mark.parametrize("loader", HIDDEN, ids=lambda loader: loader.__name__)
 @pytest.mark.parametrize("loop", [through, through_with_cursor])
-@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
 def test_late_hidden_state_gives_plain_data(loop, loader):
     rows = take(to_tf_dataset(loop(loader, HIDDEN[loader]()), workers=3))
     assert without_pids(rows) == without_pids(take(loop(loader, HIDDEN[loader]())))
@@ -128,7 +128,7 @@ def shuffles_a_large_order():
         yield np.array(rows)
 
 
-@pytest.mark.filterwarnings("error::tfthroughput.notices.ConverterWarning")
+@pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
 def test_the_cursor_may_shuffle_a_large_array():
     assert len(pids(take(to_tf_dataset(shuffles_a_large_order(), workers=3), 30)[-8:])) > 1
 
@@ -146,7 +146,7 @@ def read_only(sample, array, paths, records):
     return load(int(array[sample * 1000]) + len(paths[sample]) + records[sample]["id"])
 
 
-@pytest.mark.filterwarnings("error::tfthroughput.notices.ConverterWarning")
+@pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
 def test_large_things_that_are_only_read_stay_parallel_and_shared():
     array, paths = np.ones(25_000_000), ["a.jpg"] * 100_000
     records = [{"id": n, "boxes": np.zeros(4)} for n in range(5000)]

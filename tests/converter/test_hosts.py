@@ -10,7 +10,7 @@ from tests.converter import forms
 from tests.converter.helpers import draws, ids, load, load_all, output_of, script, take
 from tests.two_hosts import on_two_hosts
 from tfthroughput import to_tf_dataset
-from tfthroughput.notices import ConverterWarning
+from tfthroughput._util.notices import ConverterWarning
 
 
 def on_hosts(make, hosts, seed=1, **options):

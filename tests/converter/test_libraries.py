@@ -11,9 +11,9 @@ from keras.src.legacy.preprocessing.image import ImageDataGenerator
 
 from tests.converter.helpers import ids, load, load_all, pids, take, without_pids
 from tfthroughput import to_tf_dataset
-from tfthroughput.notices import ConverterWarning
+from tfthroughput._util.notices import ConverterWarning
 
-parallel = pytest.mark.filterwarnings("error::tfthroughput.notices.ConverterWarning")
+parallel = pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
 
 
 def stamped(image):
@@ -74,7 +74,7 @@ def test_read_only_files_and_tables_run_in_parallel(tmp_path):
             assert len(pids(rows)) > 2
 
 
-@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
 def test_an_open_npz_file_works(tmp_path):
     np.savez(tmp_path / "a.npz", **{str(n): np.full((1, 3), n) for n in range(12)})
     with np.load(tmp_path / "a.npz") as file:
@@ -161,7 +161,7 @@ def test_torch_draws_follow_the_seed_in_the_cursor_and_the_payload():
     assert len({tuple(ids(three[at : at + 6])) for at in (0, 6, 12)}) == 3
 
 
-@pytest.mark.filterwarnings("ignore::tfthroughput.notices.ConverterWarning")
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
 def test_a_connection_that_is_tied_to_its_thread_gets_the_remedy():
     def query(connection):
         for (number,) in connection.execute("select 1 union select 2"):

@@ -19,7 +19,7 @@ from tests.converter.helpers import (
     without_pids,
 )
 from tfthroughput import to_tf_dataset
-from tfthroughput.notices import ConverterWarning
+from tfthroughput._util.notices import ConverterWarning
 
 ALL = list(range(forms.COUNT))
 
@@ -208,7 +208,7 @@ def test_only_the_first_peek_is_repeated():
     assert len({draws(take(data, 1))[0] for _ in range(4)}) == 3
 
 
-@pytest.mark.filterwarnings("error::tfthroughput.notices.ConverterWarning")
+@pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
 def test_endless_validation_data_starts_again_without_a_word():
     data, model = to_tf_dataset(counting(), workers=2), tiny_model()
     model.set_weights([np.array([[1.0], [0], [0]]), np.zeros(1)])

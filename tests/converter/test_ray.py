@@ -10,7 +10,7 @@ import pytest
 from tests.converter import forms
 from tests.converter.helpers import pids, take, without_pids
 from tfthroughput import to_tf_dataset
-from tfthroughput.notices import ConverterWarning
+from tfthroughput._util.notices import ConverterWarning
 
 pytestmark = pytest.mark.keeps_processes
 

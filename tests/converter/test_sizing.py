@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tfthroughput import machine
+from tfthroughput._util import machine
 from tfthroughput.workers import sizing
 from tfthroughput.workers.crew import Totals
 

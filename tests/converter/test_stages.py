@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.converter import forms
 from tests.converter.helpers import draws, ids, load, output_of, pids, script, take, without_pids
 from tfthroughput import explain, to_tf_dataset
-from tfthroughput.notices import ConverterWarning
+from tfthroughput._util.notices import ConverterWarning
 from tfthroughput.pipeline import cache, stages
 from tfthroughput.pipeline.elements import Block
 
@@ -164,7 +164,7 @@ def test_a_kill_in_mid_write_leaves_no_cache(tmp_path):
         from tests.converter.helpers import counting
         from tfthroughput.options import Options
         from tfthroughput.pipeline.feed import Feed
-        from tfthroughput.sources.kinds import source_of
+        from tfthroughput._state.source import source_of
 
         options = Options(1, 0, None, Path("cache"), None, None, None, 2, (0, 1), "local")
         feed = Feed(source_of(counting(50)), options)

@@ -6,8 +6,8 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugins.custom_scalar import layout_pb2
 
-from tfthroughput.dashboard import REPORT_TAG
-from tfthroughput.dashboard.events import EventWriter
+from tfthroughput._events import REPORT_TAG
+from tfthroughput._events.writer import EventWriter
 
 
 def logged(folder, tag):
@@ -80,7 +80,7 @@ def test_a_remote_folder_is_refused():
 
 def test_writing_does_not_import_tensorflow(tmp_path):
     code = (
-        "import sys; from tfthroughput.dashboard.events import EventWriter;"
+        "import sys; from tfthroughput._events.writer import EventWriter;"
         "EventWriter(sys.argv[1]).scalars(0, {'a': 1}); print('tensorflow' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path]).strip() == b"False"

@@ -12,8 +12,8 @@ import pytest
 
 from tests.dashboard.browser import chromium, chromium_path, get_json, open_tab, tensorboard, until
 from tests.gpu.fake_driver import GIB, card, installed_driver
-from tfthroughput.dashboard.events import EventWriter
-from tfthroughput.diagnosis import Report
+from tfthroughput._diagnosis import Report
+from tfthroughput._events.writer import EventWriter
 
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=60_000)

@@ -20,7 +20,7 @@ def get(route, **options):
 def test_tensorboard_loads_none_of_our_dependencies_as_it_starts():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['plotly', 'google_crc32c', 'pynvml',"
-        "'tensorflow', 'keras', 'tfthroughput.diagnosis']));"
+        "'tensorflow', 'keras', 'tfthroughput._diagnosis']));"
         "from tfthroughput.dashboard.plugin import ThroughputPlugin;"
         "print('/data' in ThroughputPlugin(None).get_plugin_apps())"
     )

@@ -2,9 +2,16 @@
 
 from dataclasses import replace
 
-from tfthroughput.diagnosis import diagnose
-from tfthroughput.diagnosis.measurements import HotLine, Measurements, Setup, Source, Stretch, Times
-from tfthroughput.gpu import CardSummary
+from tfthroughput._diagnosis import diagnose
+from tfthroughput._diagnosis.measurements import (
+    HotLine,
+    Measurements,
+    Setup,
+    Source,
+    Stretch,
+    Times,
+)
+from tfthroughput._gpu import CardSummary
 
 GB = 10**9
 CARD = CardSummary(

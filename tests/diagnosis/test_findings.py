@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from tests.diagnosis.runs import GB, ON_GPU, report, timeline, times
-from tfthroughput.diagnosis.findings import RULES
-from tfthroughput.diagnosis.measurements import Compiles, ShortEpoch, Source, Times
-from tfthroughput.gpu import Cause
+from tfthroughput._diagnosis.findings import RULES
+from tfthroughput._diagnosis.measurements import Compiles, ShortEpoch, Source, Times
+from tfthroughput._gpu import Cause
 
 ON_CPU = replace(ON_GPU, on_accelerator=False)
 HIDDEN = Cause("hidden", "The card is hidden.", "Show it.")

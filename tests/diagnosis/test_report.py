@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.diagnosis.runs import SLOW_SOURCE, report, starved
-from tfthroughput.diagnosis import Report, ReportError, diagnose
-from tfthroughput.diagnosis.measurements import HotLine
+from tfthroughput._diagnosis import Report, ReportError, diagnose
+from tfthroughput._diagnosis.measurements import HotLine
 
 SAMPLE = Path(__file__).with_name("report-1.json")
 

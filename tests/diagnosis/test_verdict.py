@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from tests.diagnosis.runs import GB, ON_GPU, SLOW_SOURCE, report, run, starved, times
-from tfthroughput.diagnosis import diagnose, find_straggler
-from tfthroughput.diagnosis.measurements import Converter, Times
+from tfthroughput._diagnosis import diagnose, find_straggler
+from tfthroughput._diagnosis.measurements import Converter, Times
 
 FRACTIONS = ("data_wait_fraction", "compute_fraction", "callback_fraction", "overhead_fraction")
 

@@ -22,7 +22,7 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from tfthroughput.gpu import devices
+from tfthroughput._gpu import devices
 
 GIB = 2**30
 CALLER = 0  # As a process id: whichever process asks.

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from tests.gpu.fake_driver import card
-from tfthroughput.gpu import install, why_not_used
-from tfthroughput.gpu.causes import find_cause
-from tfthroughput.gpu.install import Framework, Machine
-from tfthroughput.gpu.nvml import Card
+from tfthroughput._gpu import install, why_not_used
+from tfthroughput._gpu.causes import find_cause
+from tfthroughput._gpu.install import Framework, Machine
+from tfthroughput._gpu.nvml import Card
 
 MACHINE = Machine(card_on_bus=True, driver_version="550.54", cards=(Card("GPU-a", "T4", 0),))
 BLIND = Framework("tensorflow", "2.22.0", cuda_build=True, cuda_major=12, gpus=0, enabled_gpus=0)

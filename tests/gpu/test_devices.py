@@ -1,8 +1,8 @@
 import pytest
 
 from tests.gpu.fake_driver import card, uuid_of
-from tfthroughput.gpu.devices import cuda_cards
-from tfthroughput.gpu.nvml import Nvml
+from tfthroughput._gpu.devices import cuda_cards
+from tfthroughput._gpu.nvml import Nvml
 
 
 def matched(variable):

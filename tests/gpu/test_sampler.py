@@ -9,9 +9,9 @@ from dataclasses import asdict
 import pytest
 
 from tests.gpu.fake_driver import CALLER, GIB, card, uuid_of
-from tfthroughput.gpu import GpuSampler, frameworks, sampler
-from tfthroughput.gpu.frameworks import Allocation
-from tfthroughput.gpu.nvml import Figures, Nvml
+from tfthroughput._gpu import GpuSampler, frameworks, sampler
+from tfthroughput._gpu.frameworks import Allocation
+from tfthroughput._gpu.nvml import Figures, Nvml
 
 
 def sample(**options):
@@ -203,7 +203,7 @@ def test_nvml_is_not_shut_down_under_another_user(fake_driver):
 
 def test_a_fresh_process_loads_the_library_by_name_and_no_framework(fake_driver):
     code = (
-        "import sys; from tfthroughput.gpu import *; s = GpuSampler(); s.start(); s.wait(60);"
+        "import sys; from tfthroughput._gpu import *; s = GpuSampler(); s.start(); s.wait(60);"
         "s.stop(); print(s.summary()[0].name, {'tensorflow', 'keras'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code]) == b"Fake GPU 24GB set()\n"

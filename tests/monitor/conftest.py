@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from tests.gpu.fake_driver import fake_driver  # noqa: F401
-from tfthroughput.monitor import frameworks
+from tfthroughput._monitor import frameworks
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tfthroughput.monitor import watch
+from tfthroughput._monitor import watch
 
 ROOT = Path(__file__).parents[2]
 FRACTIONS = ("data_wait_fraction", "compute_fraction", "callback_fraction", "overhead_fraction")

@@ -5,12 +5,12 @@ import sys
 import numpy as np
 import pytest
 
-from tfthroughput.diagnosis.measurements import Times
-from tfthroughput.monitor import gil
-from tfthroughput.monitor.batches import Describer
-from tfthroughput.monitor.clock import StepClock, time_lost
-from tfthroughput.monitor.ledger import Ledger, Step
-from tfthroughput.monitor.loop import Loop
+from tfthroughput._diagnosis.measurements import Times
+from tfthroughput._monitor import gil
+from tfthroughput._monitor.batches import Describer
+from tfthroughput._monitor.clock import StepClock, time_lost
+from tfthroughput._monitor.ledger import Ledger, Step
+from tfthroughput._monitor.loop import Loop
 
 BATCH = (np.zeros((32, 8), "float32"), np.zeros(32, "int64"))
 

@@ -5,7 +5,7 @@ import pytest
 from tests.monitor.helpers import finish, problems, start
 from tests.two_hosts import on_two_hosts
 from tfthroughput import Report
-from tfthroughput.diagnosis import find_straggler
+from tfthroughput._diagnosis import find_straggler
 
 RUNS = "tests.monitor.distributed_runs"
 needs_tf_keras = pytest.mark.skipif(not importlib.util.find_spec("tf_keras"), reason="no tf_keras")

@@ -12,9 +12,9 @@ from benchmarks.monitor_workloads import keras
 from tests.gpu.fake_driver import CALLER, GIB, card
 from tests.monitor.helpers import codes, fit, problems
 from tfthroughput import GpuMonitor, ThroughputMonitor, to_tf_dataset
-from tfthroughput.diagnosis import diagnose
-from tfthroughput.diagnosis.thresholds import Thresholds
-from tfthroughput.monitor import session
+from tfthroughput._diagnosis import diagnose
+from tfthroughput._diagnosis.thresholds import Thresholds
+from tfthroughput._monitor import session
 
 
 @pytest.fixture(scope="module")

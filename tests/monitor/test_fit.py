@@ -12,7 +12,7 @@ from benchmarks import monitor_workloads as w
 from benchmarks.monitor_workloads import keras
 from tests.monitor.helpers import FRACTIONS, fit, problems
 from tfthroughput import ThroughputMonitor
-from tfthroughput.monitor import attachment, ledger, sampler, session
+from tfthroughput._monitor import attachment, ledger, sampler, session
 
 SOURCES = {
     "generator": w.generator,

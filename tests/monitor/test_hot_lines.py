@@ -10,7 +10,7 @@ import tensorflow as tf
 from benchmarks import monitor_workloads as w
 from benchmarks.monitor_workloads import keras
 from tests.monitor.helpers import fit, top_line, watched
-from tfthroughput.monitor import gil, stacks
+from tfthroughput._monitor import gil, stacks
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from benchmarks.monitor_workloads import keras
 from tests.gpu.fake_driver import card
 from tests.monitor.helpers import fit
 from tfthroughput import GpuMonitor, Report, ThroughputMonitor
-from tfthroughput.monitor.profiler import Profiler
+from tfthroughput._monitor.profiler import Profiler
 
 PARTS = [f"throughput/{part}_ms" for part in ("data_wait", "compute", "callback", "overhead")]
 

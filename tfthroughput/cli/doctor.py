@@ -15,10 +15,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from tfthroughput._gpu import frameworks
+from tfthroughput._gpu.causes import Cause, find_cause, find_warning, install_command, title
+from tfthroughput._gpu.install import Framework, Machine, inspect_machine
 from tfthroughput.cli import output
-from tfthroughput.gpu import frameworks
-from tfthroughput.gpu.causes import Cause, find_cause, find_warning, install_command, title
-from tfthroughput.gpu.install import Framework, Machine, inspect_machine
 
 _TIMEOUT_S = 180
 _ENVIRONMENT = {

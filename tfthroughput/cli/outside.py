@@ -8,10 +8,10 @@ from typing import Any
 
 import psutil
 
-from tfthroughput import machine
+from tfthroughput._gpu import CardSummary, GpuSampler, Reading
+from tfthroughput._gpu.install import inspect_machine
+from tfthroughput._util import machine
 from tfthroughput.cli import output
-from tfthroughput.gpu import CardSummary, GpuSampler, Reading
-from tfthroughput.gpu.install import inspect_machine
 
 _SHORTEST_S = 2.0
 _BUSY_PERCENT = 70

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tfthroughput.gpu.install import inspect_framework
+from tfthroughput._gpu.install import inspect_framework
 
 
 def _compute(name: str, framework: Any) -> None:

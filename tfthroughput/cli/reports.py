@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from tfthroughput._diagnosis import REPORT_FILE, Report, ReportError, words
 from tfthroughput.cli import output
 from tfthroughput.dashboard import runs
-from tfthroughput.diagnosis import REPORT_FILE, Report, ReportError, words
 
 _PERCENT = "{:.0%}".format
 _ROWS: dict[str, tuple[str, Callable]] = {

@@ -1,5 +1,1 @@
-"""The event files that TensorBoard reads, and the Throughput tab that shows them."""
-
-PLUGIN_NAME = "tfthroughput"
-REPORT_TAG = "tfthroughput/report"
-FORMAT_VERSION = 1
+"""The Throughput tab of TensorBoard."""

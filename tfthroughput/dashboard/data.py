@@ -9,8 +9,9 @@ from typing import Any
 from tensorboard import plugin_util
 from tensorboard.data.provider import RunTagFilter
 
-from tfthroughput.dashboard import FORMAT_VERSION, PLUGIN_NAME, REPORT_TAG, runs
-from tfthroughput.diagnosis import Report, ReportError, text
+from tfthroughput._diagnosis import Report, ReportError, text
+from tfthroughput._events import FORMAT_VERSION, PLUGIN_NAME, REPORT_TAG
+from tfthroughput.dashboard import runs
 
 _POINTS = 1000
 _TAG_PREFIXES = ("throughput/", "gpu/")

@@ -14,7 +14,7 @@ from typing import Any
 from tensorboard.plugins import base_plugin
 from werkzeug.wrappers import Request, Response
 
-from tfthroughput.dashboard import PLUGIN_NAME
+from tfthroughput._events import PLUGIN_NAME
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".js": "text/javascript", ".css": "text/css"}

@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tfthroughput.diagnosis import Report, Straggler, find_straggler
+from tfthroughput._diagnosis import Report, Straggler, find_straggler
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tfthroughput._util.machine import usable_cores
+from tfthroughput._util.notices import printable
 from tfthroughput.demo import photos
 from tfthroughput.demo.photos import DemoError
-from tfthroughput.machine import usable_cores
-from tfthroughput.notices import printable
 
 __all__ = ["DemoError", "run"]
 

@@ -20,8 +20,8 @@ import numpy as np
 import psutil
 from xxhash import xxh3_128, xxh3_128_digest
 
-from tfthroughput.machine import free_memory_bytes
-from tfthroughput.notices import notify
+from tfthroughput._util.machine import free_memory_bytes
+from tfthroughput._util.notices import notify
 from tfthroughput.pipeline.elements import Block, Opaque, Stream, field_names
 from tfthroughput.workers.parcels import aligned_copy
 

@@ -5,12 +5,12 @@ import types
 
 from xxhash import xxh3_128_hexdigest
 
+from tfthroughput._rewrite.text import nested_code
+from tfthroughput._state import snapshot
+from tfthroughput._state.pickling import Uncopyable, refuse_if_live
+from tfthroughput._state.source import Source
+from tfthroughput._util.usercode import is_own_file
 from tfthroughput.options import Options
-from tfthroughput.rewrite.text import nested_code
-from tfthroughput.sources import snapshot
-from tfthroughput.sources.kinds import Source
-from tfthroughput.sources.pickling import Uncopyable, refuse_if_live
-from tfthroughput.usercode import is_own_file
 
 
 def _constant(value: object) -> object:

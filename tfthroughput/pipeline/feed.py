@@ -12,8 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tfthroughput import activity
-from tfthroughput.notices import notify
+from tfthroughput._core import activity
+from tfthroughput._rewrite.build import never_ends
+from tfthroughput._state.source import Source
+from tfthroughput._util.notices import notify
+from tfthroughput._util.usercode import is_own_file
 from tfthroughput.options import Options
 from tfthroughput.pipeline import stages
 from tfthroughput.pipeline.cache import Cache
@@ -22,9 +25,6 @@ from tfthroughput.pipeline.elements import Block, Stream
 from tfthroughput.pipeline.mapper import Mapper
 from tfthroughput.pipeline.supply import Supply
 from tfthroughput.plan import Plan
-from tfthroughput.rewrite.build import never_ends
-from tfthroughput.sources.kinds import Source
-from tfthroughput.usercode import is_own_file
 from tfthroughput.workers import seeding
 from tfthroughput.workers.crew import Totals
 from tfthroughput.workers.failures import WorkerError

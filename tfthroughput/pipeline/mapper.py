@@ -1,13 +1,13 @@
 """The `map_fn` stage: in workers, or in this process if the function cannot leave it."""
 
-from tfthroughput.guards.state import Uncheckable, Walk
-from tfthroughput.notices import notify
+from tfthroughput._state import snapshot
+from tfthroughput._state.pickling import Uncopyable
+from tfthroughput._state.source import Source
+from tfthroughput._state.walk import Uncheckable, Walk
+from tfthroughput._util.notices import notify
 from tfthroughput.options import Options
 from tfthroughput.pipeline.elements import Stream
 from tfthroughput.pipeline.staff import Staff
-from tfthroughput.sources import snapshot
-from tfthroughput.sources.kinds import Source
-from tfthroughput.sources.pickling import Uncopyable
 from tfthroughput.workers import seeding
 from tfthroughput.workers.crew import Totals
 from tfthroughput.workers.messages import Job

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from tfthroughput._state.source import Source
 from tfthroughput.pipeline.elements import Block, Stream
-from tfthroughput.sources.kinds import Source
 from tfthroughput.workers import seeding
 from tfthroughput.workers.shards import PlainShards, interleave
 from tfthroughput.workers.split_run import Progress

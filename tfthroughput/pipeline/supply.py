@@ -6,22 +6,22 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tfthroughput.guards.kinds import random_state, state_digest
-from tfthroughput.guards.state import Walk
-from tfthroughput.notices import notify
+from tfthroughput._rewrite.build import Rewrite
+from tfthroughput._rewrite.text import Refusal
+from tfthroughput._state import changes, snapshot
+from tfthroughput._state.carry import Carried
+from tfthroughput._state.kinds import random_state, state_digest
+from tfthroughput._state.pickling import Uncopyable
+from tfthroughput._state.snapshot import Loaded, Snapshot
+from tfthroughput._state.source import Source
+from tfthroughput._state.walk import Walk
+from tfthroughput._util.notices import notify
 from tfthroughput.options import Options
 from tfthroughput.pipeline import stages
 from tfthroughput.pipeline.elements import Stream
 from tfthroughput.pipeline.resident import Resident
 from tfthroughput.pipeline.staff import Staff
 from tfthroughput.plan import Plan, choose, serial_plan
-from tfthroughput.rewrite.build import Rewrite
-from tfthroughput.rewrite.text import Refusal
-from tfthroughput.sources import changes, snapshot
-from tfthroughput.sources.carry import Carried
-from tfthroughput.sources.kinds import Source
-from tfthroughput.sources.pickling import Uncopyable
-from tfthroughput.sources.snapshot import Loaded, Snapshot
 from tfthroughput.workers import seeding
 from tfthroughput.workers.crew import Totals
 from tfthroughput.workers.inspection import first_difference

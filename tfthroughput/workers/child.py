@@ -10,8 +10,7 @@ import threading
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 
-from tfthroughput.guards import large, outside
-from tfthroughput.sources import snapshot
+from tfthroughput._state import large, outside, snapshot
 from tfthroughput.workers import seeding, tasks, turns
 from tfthroughput.workers.failures import failure_of
 from tfthroughput.workers.leader import lead

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tfthroughput.notices import notify
+from tfthroughput._util.notices import notify
 from tfthroughput.workers.launch import Launcher, LocalLauncher, Process
 from tfthroughput.workers.messages import Activity, Died, Idle, Job, Stop
 from tfthroughput.workers.parcels import Parcel, unpack

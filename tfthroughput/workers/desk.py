@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tfthroughput.machine import free_memory_bytes
-from tfthroughput.notices import notify
+from tfthroughput._util.machine import free_memory_bytes
+from tfthroughput._util.notices import notify
 from tfthroughput.workers.crew import Crew, Member
 from tfthroughput.workers.failures import WorkerError, error_of
 from tfthroughput.workers.messages import Began, Died, Failure, Job, Result, Ticket

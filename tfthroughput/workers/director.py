@@ -10,11 +10,11 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from tfthroughput.guards.state import Uncheckable, Walk
-from tfthroughput.rewrite.emit import Site
-from tfthroughput.rewrite.text import Refusal
-from tfthroughput.sources import snapshot
-from tfthroughput.usercode import is_own_file
+from tfthroughput._rewrite.emit import Site
+from tfthroughput._rewrite.text import Refusal
+from tfthroughput._state import snapshot
+from tfthroughput._state.walk import Uncheckable, Walk
+from tfthroughput._util.usercode import is_own_file
 from tfthroughput.workers.inspection import Inspection, first_difference
 from tfthroughput.workers.link import Link
 from tfthroughput.workers.messages import Alone, Hire, Job, Result, Taken, Waiting

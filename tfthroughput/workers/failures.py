@@ -3,7 +3,7 @@
 import traceback
 from typing import Any
 
-from tfthroughput.usercode import is_own_file
+from tfthroughput._util.usercode import is_own_file
 from tfthroughput.workers.messages import Failure
 from tfthroughput.workers.parcels import pack, unpack
 

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tfthroughput.guards import large
-from tfthroughput.guards.code import catches_errors
-from tfthroughput.guards.state import Walk
-from tfthroughput.rewrite.build import Rewrite
-from tfthroughput.rewrite.emit import Site
-from tfthroughput.sources import snapshot
-from tfthroughput.sources.pickling import view_of
-from tfthroughput.usercode import is_library
+from tfthroughput._rewrite.build import Rewrite
+from tfthroughput._rewrite.emit import Site
+from tfthroughput._state import large, snapshot
+from tfthroughput._state.code import catches_errors
+from tfthroughput._state.pickling import view_of
+from tfthroughput._state.walk import Walk
+from tfthroughput._util.usercode import is_library
 from tfthroughput.workers import seeding
 from tfthroughput.workers.turns import runtime
 

@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any, Protocol
 
-from tfthroughput.machine import usable_cores
-from tfthroughput.sources.snapshot import Snapshot
+from tfthroughput._state.snapshot import Snapshot
+from tfthroughput._util.machine import usable_cores
 from tfthroughput.workers import child
 from tfthroughput.workers.segments import is_portable
 

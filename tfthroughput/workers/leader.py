@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tfthroughput.guards.kinds import random_state, state_digest
-from tfthroughput.sources.changes import Changes, Tracker
+from tfthroughput._state.changes import Changes, Tracker
+from tfthroughput._state.kinds import random_state, state_digest
 from tfthroughput.workers import seeding, start
 from tfthroughput.workers.director import Director, Forwarded
 from tfthroughput.workers.failures import failure_of

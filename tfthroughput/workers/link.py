@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from tfthroughput.usercode import is_own_file, user_line
+from tfthroughput._util.usercode import is_own_file, user_line
 from tfthroughput.workers.messages import Activity, Stop
 from tfthroughput.workers.segments import Address, attach
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, Literal
 
-from tfthroughput.rewrite.build import Rewrite
-from tfthroughput.rewrite.text import Refusal
-from tfthroughput.sources.changes import Changes
-from tfthroughput.sources.pickling import reduce_code
-from tfthroughput.sources.snapshot import Snapshot
+from tfthroughput._rewrite.build import Rewrite
+from tfthroughput._rewrite.text import Refusal
+from tfthroughput._state.changes import Changes
+from tfthroughput._state.pickling import reduce_code
+from tfthroughput._state.snapshot import Snapshot
 from tfthroughput.workers.parcels import Parcel
 from tfthroughput.workers.segments import Address
 

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 from unittest import mock
 
-from tfthroughput.sources.snapshot import Snapshot
+from tfthroughput._state.snapshot import Snapshot
 from tfthroughput.workers import child
 from tfthroughput.workers.failures import WorkerError
 from tfthroughput.workers.launch import Process

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_digest, xxh3_128_intdigest
 
-from tfthroughput.guards.kinds import random_state, set_random_state, state_digest
+from tfthroughput._state.kinds import random_state, set_random_state, state_digest
 
 SHARED: tuple[Any, ...] = (np.random.mtrand._rand, random.random.__self__)  # type: ignore[attr-defined]
 _MT19937_BYTES = 4 * 625

@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from tfthroughput.guards.kinds import random_state, set_random_state
-from tfthroughput.guards.state import Walk
+from tfthroughput._state.kinds import random_state, set_random_state
+from tfthroughput._state.source import Source
+from tfthroughput._state.walk import Walk
 from tfthroughput.pipeline.elements import Block, Stacker
-from tfthroughput.sources.kinds import Source
 from tfthroughput.workers import seeding
 
 OPEN_SHARDS = 32  # Fixed, because it decides the order of the data.

@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from tfthroughput.machine import free_memory_bytes
+from tfthroughput._util.machine import free_memory_bytes
 from tfthroughput.workers.crew import Totals
 from tfthroughput.workers.segments import spare_descriptors
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tfthroughput._rewrite.text import Refusal
 from tfthroughput.pipeline.elements import Block
-from tfthroughput.rewrite.text import Refusal
 from tfthroughput.workers.crew import HEARTBEAT_S, Crew, Member
 from tfthroughput.workers.desk import BUDGET_BYTES, Desk, StallWatch, death_error, stack_of
 from tfthroughput.workers.failures import WorkerError, error_of

@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from tfthroughput.guards.kinds import random_state, state_digest
-from tfthroughput.guards.state import Walk
-from tfthroughput.rewrite.text import key_of, patched
-from tfthroughput.sources import loops, snapshot
-from tfthroughput.sources.snapshot import Loaded
+from tfthroughput._rewrite.text import key_of, patched
+from tfthroughput._state import loops, snapshot
+from tfthroughput._state.kinds import random_state, state_digest
+from tfthroughput._state.snapshot import Loaded
+from tfthroughput._state.walk import Walk
 from tfthroughput.workers import seeding
 from tfthroughput.workers.messages import Job
 from tfthroughput.workers.turns import runtime

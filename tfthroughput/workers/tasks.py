@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tfthroughput.guards.kinds import random_state, set_random_state
-from tfthroughput.guards.state import Uncheckable, Walk
+from tfthroughput._state import snapshot
+from tfthroughput._state.kinds import random_state, set_random_state
+from tfthroughput._state.walk import Uncheckable, Walk
 from tfthroughput.pipeline.elements import Block, Stacker
-from tfthroughput.sources import snapshot
 from tfthroughput.workers import seeding, start
 from tfthroughput.workers.failures import failure_of
 from tfthroughput.workers.inspection import first_difference

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfthroughput.rewrite.emit import Site
+from tfthroughput._rewrite.emit import Site
 from tfthroughput.workers.link import Stopped
 from tfthroughput.workers.seeding import Lanes
 

@@ -4,10 +4,10 @@ import contextlib
 import time
 from typing import Any
 
-from tfthroughput.guards.state import Uncheckable
+from tfthroughput._rewrite.emit import Site
+from tfthroughput._state import snapshot
+from tfthroughput._state.walk import Uncheckable
 from tfthroughput.pipeline.elements import Block
-from tfthroughput.rewrite.emit import Site
-from tfthroughput.sources import snapshot
 from tfthroughput.workers import start
 from tfthroughput.workers.inspection import Inspection
 from tfthroughput.workers.link import Link, Stopped

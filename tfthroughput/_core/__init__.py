@@ -1,0 +1,1 @@
+"""The types that the loader and the monitor share."""

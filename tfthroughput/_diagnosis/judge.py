@@ -1,0 +1,205 @@
+"""Turns measurements into a verdict, its evidence and the next step."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from tfthroughput._diagnosis import words
+from tfthroughput._diagnosis.feeding import Advice, feeding_advice
+from tfthroughput._diagnosis.findings import RULES, Finding
+from tfthroughput._diagnosis.measurements import Measurements, Times
+from tfthroughput._diagnosis.report import SCHEMA, Report
+from tfthroughput._diagnosis.thresholds import Thresholds
+
+_LIMITS = Thresholds()
+Problems = Mapping[str, Finding]
+
+
+def _waits(run: Measurements, share: float, limits: Thresholds) -> bool:
+    times = run.times
+    return times.share(times.wait_s) >= share and times.per_step(times.wait_s) >= limits.noise_s
+
+
+def _validation_share(run: Measurements) -> float:
+    """Both sides are scaled up to all their steps, as if there had been no warm-up."""
+    if not (validation := run.validation):
+        return 0.0
+    spent_s = validation.times.per_step(validation.times.total_s) * validation.steps
+    return spent_s / (spent_s + run.times.per_step(run.times.total_s) * run.steps or 1)
+
+
+def _verdict(run: Measurements, problems: Problems, limits: Thresholds) -> str:
+    times = run.times
+    enough = times.steps >= limits.enough_steps
+    if not enough and (not times.steps or times.total_s < limits.enough_s):
+        return "too-short"
+    validation_s = run.validation.times.total_s if run.validation else 0.0
+    if _validation_share(run) >= limits.validation_share and validation_s >= limits.brief_s:
+        return "validation-bound"
+    if not run.split:
+        return "unknown"
+    losses = {}
+    if _waits(run, limits.bound_share, limits):
+        losses["input-bound"] = times.wait_s
+    if "slow-callback" in problems and times.share(times.callback_s) >= limits.bound_share:
+        losses["callback-bound"] = times.callback_s
+    heavy = times.share(times.overhead_s) >= limits.overhead_share
+    if problems.keys() & {"retracing", "small-steps"} or (
+        heavy and times.overhead_s >= limits.brief_s and times.steps >= 2 * limits.enough_steps
+    ):
+        losses["overhead-bound"] = times.overhead_s
+    if losses:
+        return max(losses, key=losses.__getitem__)
+    # The first few batches are made ahead of time, so they cannot show that the source keeps up.
+    return "compute-bound" if enough else "too-short"
+
+
+def _summary(run: Measurements, verdict: str, problems: Problems, limits: Thresholds) -> str:
+    times = run.times
+    step = words.duration(times.per_step(times.total_s))
+    model = "The loop's body" if run.mode == "watch" else "The model"
+    needs = f"{model} needs {words.duration(times.per_step(times.compute_s))}."
+    if verdict == "too-short":
+        return f"Too short to judge: {words.counted(times.steps, 'step')} after warm-up."
+    if verdict == "unknown":
+        return f"Each step takes {step}. How that splits is not available with this Keras."
+    if verdict == "validation-bound":
+        return (
+            f"Validation-bound: {_validation_share(run):.0%} of the time goes to validation, "
+            f"which has taken {words.duration(run.validation_s)}. A training step takes {step}."
+        )
+    if verdict == "input-bound":
+        share = times.share(times.wait_s)
+        return f"Input-bound: {share:.0%} of each {step} step is spent waiting for data. {needs}"
+    if verdict == "callback-bound":
+        share = times.share(times.callback_s)
+        return f"Callback-bound: {share:.0%} of each {step} step is spent in callbacks. {needs}"
+    if verdict == "overhead-bound":
+        share = times.share(times.overhead_s)
+        if "small-steps" in problems:
+            return f"Overhead-bound: at {step} each, the steps are too small to keep a device busy."
+        what = "compiling" if "retracing" in problems else "between steps and epochs"
+        return f"Overhead-bound: {share:.0%} of each {step} step is spent {what}."
+    share = times.share(times.compute_s)
+    summary = f"Compute-bound: {model.lower()} takes {share:.0%} of each {step} step."
+    if problems or _waits(run, limits.minor_share, limits):
+        return summary
+    return f"{summary} Nothing is wrong{' on this host' if run.setup.hosts > 1 else ''}."
+
+
+def _next_step(run: Measurements, verdict: str, problems: Problems, limits: Thresholds) -> Advice:
+    leading = {"callback-bound": ["slow-callback"], "overhead-bound": ["retracing", "small-steps"]}
+    for code in ("gpu-not-used", *leading.get(verdict, ())):
+        if code in problems:
+            return Advice(problems[code].fix)
+    if verdict == "input-bound":
+        return feeding_advice(run, limits)
+    if verdict == "validation-bound" and run.validation:
+        text = "Validate less often (validation_freq=) or on less data (validation_steps=)."
+        if _waits(run.validation, limits.bound_share, limits):
+            share = run.validation.times.share(run.validation.times.wait_s)
+            text = (
+                f"Validation waits for data {share:.0%} of its time: feed it through "
+                f"to_tf_dataset(..., cache=True). Or {text[0].lower()}{text[1:]}"
+            )
+        gain = 1 / max(0.01, 1 - _validation_share(run))
+        return Advice(f"{text} Epochs would be up to {gain:.1f}x as fast.")
+    if verdict == "overhead-bound":
+        return Advice(
+            "Use longer epochs or larger batches, so that fixed costs are paid less often."
+        )
+    if problems:
+        return Advice(next(iter(problems.values())).fix)
+    if verdict == "too-short":
+        return Advice(f"Run at least {4 * limits.enough_steps} steps.")
+    if verdict == "unknown":
+        return Advice("Time the data alone with watch(), or try a newer tfthroughput.")
+    if _waits(run, limits.minor_share, limits):
+        return feeding_advice(run, limits)
+    if run.setup.hosts > 1:
+        return Advice(
+            "Time spent waiting for other hosts counts as compute here. To see if one holds the "
+            "rest back, run `tfthroughput report` on the folder with every host's logs."
+        )
+    if run.setup.on_accelerator:
+        return Advice("Only a cheaper model can be faster. Mixed precision may be: measure it.")
+    return Advice("Only a cheaper model or a faster device can be faster.")
+
+
+def _parts_ms(times: Times, split: bool) -> dict[str, float | None]:
+    parts = {
+        "data_wait_ms": times.wait_s,
+        "compute_ms": times.compute_s,
+        "callback_ms": times.callback_s,
+        "overhead_ms": times.overhead_s,
+    }
+    return {name: 1000 * times.per_step(s) if split else None for name, s in parts.items()}
+
+
+def rates(times: Times, split: bool) -> dict[str, float | None]:
+    """The figures of some steps, by the names that they have in TensorBoard and in reports."""
+    return {
+        "step_ms": 1000 * times.per_step(times.total_s),
+        **_parts_ms(times, split),
+        "samples_per_second": times.samples / times.total_s if times.samples else None,
+    }
+
+
+def _timeline(run: Measurements) -> list[dict[str, Any]]:
+    points, step = [], run.steps - sum(stretch.times.steps for stretch in run.timeline)
+    for stretch in run.timeline:
+        step += stretch.times.steps
+        figures = rates(stretch.times, run.split)
+        points.append({"step": step} | {k: v and round(v, 3) for k, v in figures.items()})
+    return points
+
+
+def diagnose(run: Measurements, limits: Thresholds = _LIMITS) -> Report:
+    """The report on a run."""
+    findings = [finding for rule in RULES if (finding := rule(run, limits))]
+    problems = {f.code: f for f in findings if f.severity == "problem"}
+    verdict = _verdict(run, problems, limits)
+    advice = _next_step(run, verdict, problems, limits)
+    times = run.times
+    # The evidence is about the data that holds the run back, if any does.
+    fed = run.validation if verdict == "validation-bound" and run.validation else run
+    starved = _waits(fed, limits.minor_share, limits)
+    source = fed.source
+    figures = rates(times, run.split) if times.steps else {}
+
+    def fraction(seconds: float) -> float | None:
+        return times.share(seconds) if times.steps and run.split else None
+
+    return Report(
+        {
+            "schema": SCHEMA,
+            "verdict": verdict,
+            "summary": _summary(run, verdict, problems, limits),
+            "next_step": advice.text,
+            "mode": run.mode,
+            "backend": run.setup.backend,
+            "host": run.setup.host,
+            "steps": run.steps,
+            "measured_steps": times.steps,
+            "step_ms": figures.get("step_ms"),
+            "expected_step_ms": advice.step_s and 1000 * advice.step_s,
+            "samples_per_second": figures.get("samples_per_second"),
+            "data_wait_fraction": fraction(times.wait_s),
+            "compute_fraction": fraction(times.compute_s),
+            "callback_fraction": fraction(times.callback_s),
+            "overhead_fraction": fraction(times.overhead_s),
+            "validation_s": run.validation_s,
+            "warmup_s": run.warmup_s,
+            "findings": [asdict(finding) for finding in findings],
+            "hot_lines": [asdict(line) for line in source.hot_lines] if starved else [],
+            "source_cpu_fraction": source.cpu_fraction if starved else None,
+            "source_memory_bytes": source.memory_bytes if starved else None,
+            "batch_bytes": source.batch_bytes,
+            "converter": run.source.converter and asdict(run.source.converter),
+            "on_accelerator": run.setup.on_accelerator,
+            "asynchronous": run.setup.asynchronous,
+            "gpus": [asdict(card) for card in run.gpus],
+            "gpus_unavailable": run.gpu_unavailable,
+            "timeline": _timeline(run),
+        }
+    )

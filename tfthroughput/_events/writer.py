@@ -1,0 +1,170 @@
+"""Writes TensorBoard event files without importing TensorFlow, which TensorBoard's own writer does.
+
+TensorBoard keeps 1,000 points of a standard scalar but as few as 10 of a plugin's own data. So
+series are standard scalars, and each report is a whole snapshot. Its fast loader discards what
+came before whenever a step fails to rise, so steps rise strictly for each tag, across writers too.
+"""
+
+import itertools
+import json
+import math
+import os
+import struct
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.custom_scalar import metadata as custom_scalar
+
+from tfthroughput._events import FORMAT_VERSION, PLUGIN_NAME, REPORT_TAG
+
+_SUFFIX = ".tfthroughput"
+_TAIL_BYTES = 2**17
+_LAYOUT = {
+    "Throughput": {
+        "Step time and its parts (ms)": r"throughput/(step|data_wait|compute|callback|overhead)_ms",
+        "Samples per second": r"throughput/samples_per_second",
+        "Share of time that workers are busy": r"throughput/worker_busy_fraction",
+    },
+    "GPU": {
+        "Utilisation (%)": r"gpu/\d+/utilization_percent",
+        "Memory reserved and in use (bytes)": r"gpu/\d+/memory_(used|in_use)_bytes",
+    },
+}
+
+
+class EventWriter:
+    """Appends scalars and reports to a new event file in `log_dir`, from any thread.
+
+    Steps are counted from the start of this writer's run. The step in the file is that plus
+    `offset`, which lies past everything that earlier writers left in the folder.
+
+    Args:
+        log_dir: A local folder; made if need be.
+        first_step: The least offset, for a run that resumes at `initial_epoch`.
+
+    Raises:
+        OSError: From any method, if the file cannot be written.
+    """
+
+    def __init__(self, log_dir: str | os.PathLike[str], *, first_step: int = 0) -> None:
+        if "://" in os.fspath(log_dir):
+            raise ValueError(
+                "`log_dir` must be a local folder; copy or mount it to reach remote storage. "
+                f"Received: log_dir={log_dir!r}"
+            )
+        folder = Path(log_dir)
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = sorted(folder.glob(f"*{_SUFFIX}"), reverse=True)
+        # Each writer starts past the ones before it, so only the newest few files matter.
+        ends = filter(None, (max(_last_steps(path), default=-1) + 1 for path in earlier))
+        self.offset = max([first_step, *itertools.islice(ends, 4)])
+        self._last: dict[str, int] = {}
+        self._lock = threading.Lock()
+        # TensorBoard reads the files of a folder in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}{_SUFFIX}"
+        # Unbuffered: nothing is lost in a crash, or written twice by a fork.
+        self._file = (folder / name).open("ab", buffering=0)
+        self._write(event_pb2.Event(file_version="brain.Event:2"))
+        if not earlier:
+            self._write(_layout_event())
+
+    def __enter__(self) -> "EventWriter":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def scalars(self, step: int, values: Mapping[str, float | None]) -> None:
+        """Logs values by tag, but for unknown ones and tags that have this step already."""
+        event = event_pb2.Event(step=self.offset + step)
+        with self._lock:
+            for tag, value in values.items():
+                is_new = event.step > self._last.get(tag, -1)
+                if is_new and value is not None and math.isfinite(value):
+                    self._last[tag] = event.step
+                    event.summary.value.add(tag=tag, simple_value=value)
+            if event.summary.value:
+                self._write(event)
+
+    def report(self, step: int, report: Mapping[str, Any]) -> None:
+        """Logs a `Report.to_dict()`. The dashboard shows the last one."""
+        metadata = summary_pb2.SummaryMetadata(data_class=summary_pb2.DATA_CLASS_TENSOR)
+        metadata.plugin_data.plugin_name = PLUGIN_NAME
+        snapshot = json.dumps({"version": FORMAT_VERSION, "report": report}).encode()
+        event = _string_event(REPORT_TAG, snapshot, metadata)
+        with self._lock:
+            event.step = max(self.offset + step, self._last.get(REPORT_TAG, -1) + 1)
+            self._last[REPORT_TAG] = event.step
+            self._write(event)
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+    def _write(self, event: Any) -> None:
+        event.wall_time = time.time()
+        data = event.SerializeToString()
+        length = struct.pack("<Q", len(data))
+        record = length + _checksum(length) + data + _checksum(data)
+        while record:
+            record = record[self._file.write(record) :]
+
+
+def _checksum(data: bytes) -> bytes:
+    """The masked CRC-32C of the TFRecord format."""
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _last_steps(path: Path) -> Iterator[int]:
+    """The steps of the whole records near the end of a file, which a crash may have cut short."""
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        tail = file.read()
+    at = 0
+    while at + 16 <= len(tail):
+        (length,) = struct.unpack_from("<Q", tail, at)
+        start, end = at + 12, at + 12 + length
+        if (
+            end + 4 <= len(tail)
+            and tail[at + 8 : start] == _checksum(tail[at : at + 8])
+            and tail[end : end + 4] == _checksum(tail[start:end])
+        ):
+            event = event_pb2.Event.FromString(tail[start:end])
+            if (
+                event.HasField("summary")
+                and event.summary.value[0].tag != custom_scalar.CONFIG_SUMMARY_TAG
+            ):
+                yield event.step
+            at = end + 4
+        else:
+            at += 1
+
+
+def _string_event(tag: str, content: bytes, metadata: Any) -> Any:
+    event = event_pb2.Event()
+    value = event.summary.value.add(tag=tag, metadata=metadata)
+    value.tensor.dtype = types_pb2.DT_STRING
+    value.tensor.string_val.append(content)
+    return event
+
+
+def _layout_event() -> Any:
+    """Charts for the Custom Scalars tab, which a TensorBoard without this package has too."""
+    layout = layout_pb2.Layout()
+    for title, charts in _LAYOUT.items():
+        category = layout.category.add(title=title)
+        for name, pattern in charts.items():
+            category.chart.add(title=name).multiline.tag.append(pattern)
+    return _string_event(
+        custom_scalar.CONFIG_SUMMARY_TAG,
+        layout.SerializeToString(),
+        custom_scalar.create_summary_metadata(),
+    )

@@ -1,0 +1,204 @@
+"""Names the reason that a framework is not using a GPU, and the command that mends it."""
+
+import re
+from dataclasses import dataclass
+
+from tfthroughput._gpu import frameworks
+from tfthroughput._gpu.install import Framework, Machine, inspect_framework, inspect_machine
+
+TITLES = {"tensorflow": "TensorFlow", "torch": "PyTorch", "jax": "JAX"}
+_INSTALL = {
+    "tensorflow": 'pip install "tensorflow[and-cuda]"',
+    "torch": "pip install --force-reinstall torch",
+    "jax": 'pip install "jax[cuda12]"',
+}
+_OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why the GPU is not used.
+
+    Attributes:
+        code: A fixed name for the cause.
+        message: The cause, in whole sentences.
+        fix: The remedy, in whole sentences.
+        card_present: Whether this machine is known to have an NVIDIA GPU.
+    """
+
+    code: str
+    message: str
+    fix: str
+    card_present: bool = True
+
+
+def why_not_used(framework: str | None = None) -> Cause:
+    """The cause, for a caller who knows that the model is not on a GPU.
+
+    Args:
+        framework: `tensorflow`, `jax` or `torch`. By default, the one that Keras uses.
+    """
+    found = inspect_framework(framework or frameworks.active_framework())
+    return find_cause(inspect_machine(), found) or Cause(
+        "placed-on-cpu",
+        f"{title(found)} can use the GPU, but the model was placed on the CPU.",
+        "Build the model outside any CPU device scope, such as `with tf.device('CPU')` or "
+        "`with keras.device('cpu')`.",
+    )
+
+
+def title(framework: Framework) -> str:
+    return TITLES.get(framework.name, framework.name)
+
+
+def install_command(framework: str) -> str:
+    return _INSTALL.get(framework, f"pip install {framework}")
+
+
+def find_cause(machine: Machine, framework: Framework) -> Cause | None:
+    """The first thing in the way, from the hardware up; `None` if the framework has a GPU."""
+    if framework.enabled_gpus:
+        return None
+    if framework.gpus:
+        return Cause(
+            "hidden-by-script",
+            f"The script has hidden every GPU from {title(framework)}.",
+            "Remove the call to `tf.config.set_visible_devices([], 'GPU')`.",
+        )
+    if not machine.cards:
+        return _driver_cause(machine)
+    return _build_cause(machine, framework) or _start_cause(machine, framework)
+
+
+def _install_driver(machine: Machine) -> str:
+    if machine.system in ("Windows", "WSL2"):
+        inside = ", not inside WSL2, and run `wsl --update`" if machine.system == "WSL2" else ""
+        return f"Install NVIDIA's current driver in Windows{inside}."
+    where = " on the host" if machine.in_container else ""
+    return f"Install NVIDIA's driver{where} (Ubuntu: `sudo ubuntu-drivers install`) and reboot."
+
+
+def _driver_cause(machine: Machine) -> Cause:
+    code, clause = machine.driver_failure or ("no-card", "the NVIDIA driver lists no GPU")
+    passthrough = "Start the container with the GPU passed in: `docker run --gpus all`."
+    if code in ("no-card", "no-driver", "driver-not-loaded") and not machine.card_on_bus:
+        fix = "Training runs on the CPU."
+        if machine.system != "Darwin":
+            remedy = passthrough if machine.in_container else _install_driver(machine)
+            fix += f" If this machine does have one, {remedy[0].lower()}{remedy[1:]}"
+        return Cause("no-gpu", f"There is no NVIDIA GPU to use: {clause}.", fix, card_present=False)
+    if machine.in_container and code in ("no-card", "no-driver"):
+        message = "The host has an NVIDIA GPU, but this container cannot reach it."
+        return Cause("not-in-container", message, passthrough)
+    fixes = {
+        "driver-not-loaded": "Run `sudo modprobe nvidia` or reboot. If Secure Boot is on, it may "
+        "be refusing the driver.",
+        "driver-mismatch": "Reboot: the driver was updated while it was in use.",
+        "no-permission": "Give this user access to /dev/nvidia*, or ask the scheduler for a GPU "
+        "(Slurm: `--gres=gpu:1`).",
+        "no-driver": _install_driver(machine),
+    }
+    return Cause(
+        code,
+        f"The GPU cannot be used: {clause}.",
+        fixes.get(code, "Run `nvidia-smi` for the driver's own account, and reboot if it fails."),
+        card_present=machine.card_on_bus or code == "driver-mismatch",
+    )
+
+
+def _build_cause(machine: Machine, framework: Framework) -> Cause | None:
+    name, install = title(framework), _INSTALL.get(framework.name)
+    if install is None:
+        return Cause(
+            "cpu-build",
+            f"Keras's {name} backend does not train on a GPU.",
+            "Set KERAS_BACKEND to tensorflow, jax or torch.",
+        )
+    if machine.system == "Windows" and framework.name != "torch":
+        since = " since version 2.11" if framework.name == "tensorflow" else ""
+        return Cause(
+            "native-windows",
+            f"{name} has no GPU support on native Windows{since}.",
+            f"Run `wsl --install`, and inside WSL2 `{install}`.",
+        )
+    if not machine.visible_cards:
+        return Cause(
+            "hidden",
+            f"CUDA_VISIBLE_DEVICES={machine.visible_devices!r} hides every GPU.",
+            "Run `unset CUDA_VISIBLE_DEVICES` or set it to 0, and look for a line in the script "
+            "that sets it. Under a scheduler, ask for a GPU.",
+        )
+    if framework.cpu_only:
+        message = "JAX_PLATFORMS=cpu keeps JAX off the GPU."
+        return Cause("hidden", message, "Run `unset JAX_PLATFORMS`, or remove it from the script.")
+    if framework.cuda_build is False:
+        if framework.name == "tensorflow":
+            install = f"pip uninstall -y tensorflow-cpu tensorflow && {install}"
+        fix = f"Run `{install}`."
+        if machine.system == "Windows":
+            fix = "Install a CUDA build with the command from pytorch.org/get-started."
+        return Cause("cpu-build", f"This build of {name} has no CUDA support.", fix)
+    needed = _OLDEST_DRIVER.get(framework.cuda_major or 0, 0)
+    driver = (machine.driver_version or "").partition(".")[0]
+    if driver.isdecimal() and int(driver) < needed:
+        return Cause(
+            "driver-too-old",
+            f"The NVIDIA driver is version {machine.driver_version}, and {name} uses CUDA "
+            f"{framework.cuda_major}, which needs {needed} or later.",
+            _install_driver(machine),
+        )
+    return None
+
+
+def _start_cause(machine: Machine, framework: Framework) -> Cause:
+    """Causes that only the framework's own log can prove."""
+    name, log, card = title(framework), framework.log, machine.visible_cards[0]
+    install = f"Run `{_INSTALL[framework.name]}`"
+    if "Cannot dlopen some GPU libraries" in log:
+        missing = sorted(set(re.findall(r"Could not load dynamic library '(libcu[^']+)'", log)))
+        which = f": {', '.join(missing)}" if missing else ""
+        return Cause(
+            "missing-libraries",
+            f"{name} cannot load some CUDA libraries{which}.",
+            f"{install}. If they are installed, add their folders (site-packages/nvidia/*/lib) "
+            "to LD_LIBRARY_PATH.",
+        )
+    if "Ignoring visible gpu device" in log:
+        if "core count" in log:
+            return Cause(
+                "card-too-small",
+                f"{name} ignores the {card.name} because it has few cores.",
+                "Run `export TF_MIN_GPU_MULTIPROCESSOR_COUNT=2`.",
+            )
+        return Cause(
+            "card-too-old",
+            f"The {card.name} is older than any GPU that this build of {name} supports.",
+            f"Use a newer GPU, or a build of {name} made for this one.",
+        )
+    if failure := re.search(r"failed call to cuInit: *(.+)", log):
+        return Cause(
+            "cuda-start-failed",
+            f"The driver lists the {card.name}, but CUDA does not start: {failure[1].strip()}.",
+            "Reboot, or run `sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm`. In a container, "
+            "set NVIDIA_DRIVER_CAPABILITIES=compute,utility.",
+        )
+    then = "" if log else " `tfthroughput doctor` reads the framework's log for the exact cause."
+    return Cause(
+        "not-listed",
+        f"The driver lists the {card.name}, but {name} does not. Most often, CUDA libraries are "
+        "missing.",
+        f"{install}.{then}",
+    )
+
+
+def find_warning(framework: Framework) -> Cause | None:
+    """What may still be wrong when the framework does list a GPU."""
+    if "not built with CUDA kernel binaries compatible" in framework.log:
+        return Cause(
+            "card-too-new",
+            f"This GPU is newer than this build of {title(framework)}, so its kernels are "
+            "compiled at first use, which can take half an hour.",
+            'Run `pip install --upgrade "tensorflow[and-cuda]"`, and '
+            "`export CUDA_CACHE_MAXSIZE=4294967296` to keep what is compiled.",
+        )
+    return None

@@ -1,0 +1,109 @@
+"""Where reports go: the console, and a log folder."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from tfthroughput._diagnosis import Report, words
+
+LogDir = str | os.PathLike[str] | None
+
+
+def check_log_dir(log_dir: LogDir) -> Path | None:
+    """Refuses, before training starts, what can never be a log folder."""
+    if log_dir is None:
+        return None
+    if not isinstance(log_dir, str | os.PathLike):
+        raise TypeError(f"`log_dir` must be a path or None. Received: log_dir={log_dir!r}")
+    if "://" in os.fspath(log_dir):
+        raise ValueError(
+            "`log_dir` must be a local folder; copy or mount it to reach remote storage. "
+            f"Received: log_dir={log_dir!r}"
+        )
+    folder = Path(log_dir).expanduser().absolute()
+    if os.path.isfile(folder):
+        raise ValueError(f"`log_dir` must be a folder, and this is a file. Received: {log_dir!r}")
+    return folder
+
+
+def complain(message: str) -> None:
+    """Not a warning, which a filter could turn into the end of the run."""
+    with contextlib.suppress(OSError, ValueError):
+        print(f"\ntfthroughput: {words.printable(message)}", file=sys.stderr, flush=True)
+
+
+class Console:
+    """Prints between the updates of a progress bar, and says only once that there is no GPU."""
+
+    def __init__(self) -> None:
+        self._told_of_gpu = False
+
+    def say(self, text: str, *, mid_line: bool) -> None:
+        stream = sys.stdout
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        text = text.encode(encoding, "replace").decode(encoding)
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.write(f"\n{text}\n" if mid_line else f"{text}\n")  # One write cannot be split.
+            stream.flush()
+
+    def show(self, report: Report, *, mid_line: bool) -> None:
+        data = report.to_dict()
+        if self._told_of_gpu:
+            data["findings"] = [f for f in data["findings"] if f["code"] != "no-gpu"]
+            data["gpus_unavailable"] = None
+        self._told_of_gpu = self._told_of_gpu or bool(data["gpus_unavailable"])
+        self.say(str(Report(data)), mid_line=mid_line)
+
+
+class LogFolder:
+    """`report.json` and an event file. If they cannot be written, it says so once and gives up."""
+
+    def __init__(self, folder: Path, first_step: int = 0) -> None:
+        from tfthroughput._events.writer import EventWriter  # Takes most of a second.
+
+        self.path = folder
+        self._lock = threading.Lock()
+        self._events: EventWriter | None = None
+        try:
+            self._events = EventWriter(folder, first_step=first_step)
+        except OSError as error:
+            self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        complain(f"cannot write to {self.path} ({error.strerror}), so this run is not logged.")
+        self._close()
+
+    def scalars(self, step: int, values: Mapping[str, float | None]) -> None:
+        with self._lock:
+            try:
+                if self._events:
+                    self._events.scalars(step, values)
+            except OSError as error:
+                self._give_up(error)
+
+    def report(self, step: int, report: Report) -> None:
+        with self._lock:
+            try:
+                if self._events:
+                    report.save(self.path)
+                    self._events.report(step, report.to_dict())
+            except OSError as error:
+                self._give_up(error)
+
+    def _close(self) -> None:
+        events, self._events = self._events, None
+        if events:
+            with contextlib.suppress(OSError):
+                events.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._close()
+
+
+def run_folder(log_dir: Path, mode: str, host: str | None) -> Path:
+    """Each host has its own folder. So have `evaluate` and `predict`, to spare `fit`'s report."""
+    return log_dir / (mode if mode in ("evaluate", "predict") else "") / (host or "")

@@ -1,0 +1,310 @@
+"""One monitored run: its loops, the thread that watches them, and the reports that come of it."""
+
+import atexit
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from tfthroughput import _gpu as gpu
+from tfthroughput._diagnosis import Report, diagnose, words
+from tfthroughput._diagnosis.judge import rates
+from tfthroughput._diagnosis.measurements import Setup
+from tfthroughput._monitor import frameworks, sampler, stacks
+from tfthroughput._monitor.loop import Loop
+from tfthroughput._monitor.outputs import Console, LogFolder, complain, run_folder
+from tfthroughput._monitor.profiler import Profiler
+from tfthroughput._util import machine
+
+FIRST_REPORT_S = 2.0
+ALL_CLEAR_S = 15.0
+_POLL_S = 0.5
+_PATIENCE_S = 5.0
+
+
+class Session:
+    """Runs between `open` and `close`, which may be repeated.
+
+    Keras calls no hook when `fit` raises. The session's thread notices that the frame of `fit`,
+    the `anchor`, has gone, and closes the session itself.
+
+    Attributes:
+        active: The loop that the training thread is in.
+        mid_line: Whether a progress bar leaves the cursor in the middle of a line.
+        failed: Whether the monitor has broken down. It then keeps out of the way.
+        on_close: What to undo at the close.
+    """
+
+    def __init__(self, mode: str, model: Any = None) -> None:
+        self.mode = mode
+        self.loop = self.active = Loop()
+        self.validation: Loop | None = None
+        self.console: Console | None = None
+        self.profiler: Profiler | None = None
+        self.mid_line = False
+        self.failed = False
+        self.on_close: list[Callable[[], None]] = []
+        self.trainer = threading.get_ident()
+        self._model = model
+        self._anchor: FrameType | None = None
+        self._log_dirs: list[Path] = []
+        self._folders: list[LogFolder] = []
+        self._logged_steps = 0
+        self._setup: Setup | None = None
+        self._gpu = gpu.GpuSampler()
+        self._warmup_cards: tuple[gpu.CardSummary, ...] = ()
+        self._cause: gpu.Cause | None = None
+        self._cause_finder: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
+        self._stop = threading.Event()
+        self._closing = threading.Lock()
+        self._pid = os.getpid()
+        self._final: Report | None = None
+        self._said: set[str] = set()
+        self._warm_at = self._check_at = 0.0
+        self._validation_s = self._validation_began = 0.0
+        self._validation_step = 0
+        self._plotted_work = (time.perf_counter(), 0.0, 0.0)
+
+    def guard(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Runs some of the monitor's own work, whose failure must not end the user's run."""
+        if self.failed:
+            return None
+        try:
+            return action(*args)
+        except Exception as error:
+            self.failed = True
+            self._stop.set()
+            complain(f"the monitor has stopped, and the run goes on. The cause: {error!r}")
+
+    def log_to(self, log_dir: Path) -> None:
+        if log_dir not in self._log_dirs:
+            self._log_dirs.append(log_dir)
+
+    def folder(self, log_dir: Path) -> Path:
+        return run_folder(log_dir, self.mode, frameworks.find_host()[0])
+
+    def open_logs(self, first_step: int = 0) -> None:
+        for log_dir in self._log_dirs[len(self._folders) :]:
+            self._folders.append(LogFolder(self.folder(log_dir), first_step))
+
+    def open(self, anchor: FrameType | None = None) -> None:
+        self.trainer, self._anchor, self._final = threading.get_ident(), anchor, None
+        self._logged_steps = self.loop.steps
+        self._warmup_cards = self._gpu.summary()
+        self._gpu.start()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="tfthroughput", daemon=True)
+        self.loop.resume()
+        self._thread.start()
+        atexit.register(self.close)
+
+    def _watch(self) -> None:
+        stop = self._stop
+        self.guard(self._sample_until, stop)
+        if self.failed or not stop.is_set():
+            self.close()
+
+    def _sample_until(self, stop: threading.Event) -> None:
+        watcher = sampler.Sampler(self.trainer, self._anchor, stop)
+        began = time.perf_counter()
+        poll_at, save_at = began, began + FIRST_REPORT_S
+        try:
+            while not stop.is_set() and watcher.anchored:
+                watcher.sample(loop := self.active)
+                if (message := watcher.stall(loop) or self._validation_notice()) and self.console:
+                    self.console.say(message, mid_line=self.mid_line)
+                if (now := time.perf_counter()) >= poll_at and not stop.is_set():
+                    poll_at = now + (_POLL_S if loop.calls > 10 else _POLL_S / 5)
+                    self.active.profile.poll_feeds()
+                    self._plot()
+                    if now >= save_at and self._folders:
+                        save_at = now + min(60.0, max(FIRST_REPORT_S, (now - began) / 10))
+                        self._save(self._diagnose())
+        finally:
+            watcher.close()
+
+    def _validation_notice(self) -> str | None:
+        """Keras shows nothing during validation, so a long one looks like a freeze."""
+        length_s = time.perf_counter() - self._validation_began
+        if self.active is self.loop or length_s < sampler.STALL_S or "validating" in self._said:
+            return None
+        self._said.add("validating")
+        steps = words.counted(self.active.steps - self._validation_step, "step")
+        return f"Validating, which the progress bar does not show: {steps} in {length_s:.0f} s."
+
+    def _plot(self) -> None:
+        points, values = self.loop.ledger.points, {}
+        while points and self._folders:
+            step, times = points.popleft()
+            values = {f"throughput/{k}": v for k, v in rates(times, self.loop.split).items()}
+            if not points:
+                values["throughput/worker_busy_fraction"] = self._worker_busy_fraction()
+                for reading in self._gpu.latest():
+                    values |= reading.scalars()
+            for folder in self._folders:
+                folder.scalars(max(0, step - self._logged_steps), values)
+
+    def _worker_busy_fraction(self) -> float | None:
+        """Since the last figure. Workers report in bursts, so a brief stretch gives none."""
+        work = (time.perf_counter(), *self.loop.profile.worker_seconds())
+        length_s, busy_s, capacity_s = (
+            now - then for now, then in zip(work, self._plotted_work, strict=True)
+        )
+        if capacity_s <= 0 or length_s < 0.9 * _POLL_S:
+            return None
+        self._plotted_work = work
+        return min(1.0, busy_s / capacity_s)
+
+    def _save(self, report: Report) -> None:
+        for folder in self._folders:
+            folder.report(report.steps - self._logged_steps, report)
+
+    def _read_setup(self) -> None:
+        self._setup = setup = frameworks.read_setup(self._model)
+        if setup.on_accelerator is False:
+
+            def find() -> None:
+                self._cause = self.guard(gpu.why_not_used, setup.backend)
+
+            # It asks the driver, which may not answer.
+            self._cause_finder = threading.Thread(target=find, name="tfthroughput-why", daemon=True)
+            self._cause_finder.start()
+
+    def step_begins(self, steps: int) -> None:
+        if self.profiler and not self.profiler.done:
+            done = self.loop.steps
+            self.loop.left_out = self.profiler.step_begins(done + 1, done + steps)
+
+    def step_ended(self) -> None:
+        """Prints the report as soon as there is something new to say."""
+        if self.loop.left_out and self.profiler:
+            self.loop.drain()
+            self.profiler.step_ends(self.loop.steps)
+            self.loop.left_out = False
+            self.loop.clock.take()
+        now = self.loop.step_began
+        if now < self._check_at:
+            return
+        if self._setup is None:
+            self._read_setup()
+            self._warmup_cards = self._gpu.summary()
+            self._gpu.reset()
+            self._warm_at, self._check_at = now, now + FIRST_REPORT_S
+            self.loop.clock.resume()
+        elif self.console and self.loop.calls >= 3:
+            age_s = now - self._warm_at
+            report = self._diagnose()
+            soon = report.verdict == "too-short"
+            self._check_at = now if soon else now + min(60.0, age_s / 2)
+            calm = _news(report) <= {"compute-bound", "unknown"}
+            if not soon and (not calm or (age_s >= ALL_CLEAR_S and not self._said)):
+                self._announce(report, self.mid_line, False)
+
+    def sign_off(self, *, mid_line: bool, again: bool = True) -> None:
+        """Prints the last report; unless `again`, only if it has something new to say."""
+        if self._final:
+            self.guard(self._announce, self._final, mid_line, again)
+        if self.profiler:
+            self.profiler.explain_absence(self.loop.steps)
+
+    def _announce(self, report: Report, mid_line: bool, again: bool) -> None:
+        news = _news(report)
+        if self.console and (again or not news <= self._said):
+            self._said |= news
+            self.console.show(report, mid_line=mid_line)
+
+    def validation_begins(self) -> Loop:
+        loop = self.loop
+        loop.drain()
+        # What Keras has done since the last step was to get validation ready.
+        ready_s = loop.clock.take_overhead()
+        loop.pause()
+        self.validation = self.validation or Loop()
+        self.validation.resume()
+        self._validation_began = time.perf_counter() - ready_s
+        self._validation_step = self.validation.steps
+        self.active, self._gpu.paused = self.validation, True
+        return self.validation
+
+    def validation_ends(self) -> None:
+        if self.active is not self.loop:
+            self.active.pause()
+            self._validation_s += time.perf_counter() - self._validation_began
+            self.loop.resume()
+            self.active, self._gpu.paused = self.loop, False
+
+    def _diagnose(self) -> Report:
+        cards = self._gpu.summary()
+        if not any(card.samples for card in cards):  # The run was shorter than one interval.
+            cards = self._warmup_cards or cards
+        return diagnose(
+            dataclasses.replace(
+                self.loop.measurements(),
+                mode=self.mode,
+                validation=self.validation.measurements() if self.validation else None,
+                validation_s=self._validation_s,
+                setup=self._setup or Setup(host=frameworks.find_host()[0]),
+                gpus=cards,
+                gpu_cause=self._cause,
+                gpu_unavailable=self._gpu.unavailable,
+                cores=machine.usable_cores(),
+                free_memory_bytes=machine.free_memory_bytes(),
+            )
+        )
+
+    def is_open(self) -> bool:
+        """Closes the session first, if `fit` has been left and the thread has yet to notice."""
+        anchor = self._anchor
+        if anchor is not None and not stacks.is_on_stack(anchor, self.trainer):
+            self.close()
+        return self._thread is not None
+
+    def report(self) -> Report | None:
+        return self.guard(self._diagnose) if self.is_open() else self._final
+
+    def close(self) -> None:
+        """Ends the threads and writes the last report. Any thread may call it, at any time."""
+        thread = self._thread
+        if thread is None or os.getpid() != self._pid:
+            return
+        self._stop.set()
+        if thread is not threading.current_thread():
+            thread.join(_PATIENCE_S)
+        with self._closing:
+            if self._thread is None:
+                return
+            try:
+                self.guard(self._gpu.wait, _PATIENCE_S / 5)
+                self._gpu.stop()
+                self.guard(self._conclude)
+            finally:
+                while self.on_close:
+                    self.on_close.pop()()
+                self.active.relax()
+                if self.profiler:
+                    self.profiler.stop()
+                for folder in self._folders:
+                    folder.close()
+                self._folders = []
+                self._thread = self._anchor = self._model = None
+                atexit.unregister(self.close)
+
+    def _conclude(self) -> None:
+        self.active.abandon()
+        self.loop.ledger.settle()
+        if self._cause_finder:
+            self._cause_finder.join(_PATIENCE_S)
+        self._final = self._diagnose()
+        self.open_logs()
+        self._plot()
+        self._save(self._final)
+
+
+def _news(report: Report) -> set[str]:
+    problems = {finding["code"] for finding in report.findings if finding["severity"] == "problem"}
+    return {report.verdict, *problems}

@@ -1,0 +1,201 @@
+"""What the source does with its time: from stack samples here, and from the converter's workers."""
+
+import linecache
+import statistics
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tfthroughput._core import activity
+from tfthroughput._diagnosis.measurements import Converter, HotLine, Source
+from tfthroughput._monitor.stacks import Line, Sighting
+
+_HOT_LINES = 8
+_LEAST_SHARE = 0.02
+_LEAST_SAMPLES = 3
+_NOTABLE_BYTES = 32 * 2**20
+
+
+def source_text(line: Line) -> str:
+    return linecache.getline(*line).strip()[:200]
+
+
+def _hot_lines(seconds: Counter[Line]) -> tuple[HotLine, ...]:
+    total = sum(seconds.values())
+    return tuple(
+        HotLine(*line, spent / total, source_text(line))
+        for line, spent in seconds.most_common(_HOT_LINES)
+        if spent > _LEAST_SHARE * total
+    )
+
+
+@dataclass
+class _FeedWork:
+    status: activity.FeedStatus
+    elements: int = 0
+    busy_s: float = 0.0
+    cpu_s: float = 0.0
+    capacity_s: float = 0.0
+    lines: Counter[Line] = field(default_factory=Counter)
+
+
+class SourceProfile:
+    """The source of one loop. Any thread may call it.
+
+    Attributes:
+        in_background: Whether the source has been seen on a thread other than the trainer's.
+        holds_gil: Whether, of late, that thread has often kept the GIL from the sampler.
+        may_hold_gil: Whether it has done so at all.
+        samples: How many samples have counted towards the hot lines.
+    """
+
+    def __init__(self) -> None:
+        self.in_background = False
+        self.holds_gil = self.may_hold_gil = False
+        self.samples = 0
+        self._gil_pressure = 0.0
+        self._lock = threading.Lock()
+        self._lines: Counter[Line] = Counter()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._swings: deque[int] = deque(maxlen=15)
+        self._memory: tuple[int, int, int] | None = None  # Step, least, most.
+        self._feeds: dict[int, _FeedWork] = {}
+        self._polled_at = 0.0
+
+    def note_wake(self, *, kept_waiting: bool) -> None:
+        """A source that is idle half the time is often missed, so it is cleared only slowly."""
+        self._gil_pressure += 0.1 * (kept_waiting - self._gil_pressure)
+        self.may_hold_gil = self._gil_pressure > 0.02
+        self.holds_gil = self._gil_pressure > (0.02 if self.holds_gil else 0.15)
+
+    def _add(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self._seconds[name] += amount
+
+    def add_sample(
+        self,
+        sightings: Sequence[Sighting],
+        *,
+        trainer: int,
+        seconds: float,
+        cpu_s: float,
+        exact: bool,
+    ) -> None:
+        """One look, which stands for `seconds` in which the process used `cpu_s`."""
+        with self._lock:
+            self._add(seen=seconds, process_cpu=cpu_s, busy=seconds * len(sightings))
+            if not exact or not sightings:
+                return
+            self.samples += 1
+            self._add(active=seconds, active_cpu=cpu_s)
+            if sightings[0].thread == trainer and len(sightings) == 1:
+                self._add(inline=seconds)
+            running = [sighting for sighting in sightings if sighting.running]
+            if any(sighting.running is not None for sighting in sightings):
+                self._add(known=seconds, running=seconds * bool(running))
+            for sighting in sightings:
+                self._lines[sighting.line] += seconds  # type: ignore[assignment]
+
+    def add_memory(self, step: int, held_bytes: int, *, in_source: bool) -> None:
+        """What the source takes is the rise and fall of memory within a step."""
+        with self._lock:
+            then, least, most = self._memory or (step, held_bytes, 0)
+            if then != step:
+                if most:
+                    self._swings.append(most - min(least, held_bytes))
+                least, most = held_bytes, 0
+            self._memory = (step, min(least, held_bytes), max(most, held_bytes * in_source))
+
+    def poll_feeds(self, *, count: bool = True) -> None:
+        """Reads the converter's counters. What they have gained is this loop's if `count`."""
+        with self._lock:
+            now = time.perf_counter()
+            for status in activity.feed_statuses():
+                work = self._feeds.setdefault(status.key, _FeedWork(status))
+                old, work.status = work.status, status
+                if count:
+                    work.elements += status.elements - old.elements
+                    work.busy_s += status.busy_s - old.busy_s
+                    work.cpu_s += status.cpu_s - old.cpu_s
+                    work.capacity_s += (now - self._polled_at) * max(old.workers, status.workers)
+                    work.lines.update(status.line_seconds)
+                    work.lines.subtract(old.line_seconds)
+            self._polled_at = now
+
+    def end_warmup(self) -> None:
+        self.poll_feeds()
+        with self._lock:
+            for key, work in self._feeds.items():
+                self._feeds[key] = _FeedWork(work.status, work.elements)
+
+    def feed_threads(self) -> set[int]:
+        with self._lock:
+            return {ident for work in self._feeds.values() for ident in work.status.thread_ids}
+
+    def feed_line(self) -> Line | None:
+        """Where a worker is, if the converter is waiting for one."""
+        with self._lock:
+            feeds = sorted(self._feeds.values(), key=lambda work: -work.elements)
+            return next((w.status.current_line for w in feeds if w.status.current_line), None)
+
+    def worker_seconds(self) -> tuple[float, float]:
+        """How long the workers have been busy, and how long they could have been."""
+        with self._lock:
+            feed = self._feed()
+            return (feed.busy_s, feed.capacity_s) if feed else (0.0, 0.0)
+
+    def _feed(self) -> _FeedWork | None:
+        used = [work for work in self._feeds.values() if work.elements]
+        return max(used, key=lambda work: work.elements, default=None)
+
+    def process_cpu_s(self, step_s: float) -> float:
+        with self._lock:
+            return step_s * self._seconds["process_cpu"] / (self._seconds["seen"] or 1)
+
+    def read(self, known: Source, step_s: float, *, overlaps: bool, has_states: bool) -> Source:
+        """`known`, filled in.
+
+        Args:
+            step_s: The length of a step.
+            overlaps: Whether the device works on while the training thread fetches.
+            has_states: Whether this system says which threads want a core.
+        """
+        with self._lock:
+            seconds, lines = self._seconds, Counter[Line]()
+            busy_s = cpu_fraction = memory_bytes = converter = None
+            prefetches = known.prefetches
+            if self.samples >= _LEAST_SAMPLES:
+                lines.update(self._lines)
+                busy_s = step_s * seconds["busy"] / seconds["seen"]
+                if seconds["known"] > seconds["active"] / 2:
+                    cpu_fraction = seconds["running"] / seconds["known"]
+                elif not has_states:
+                    cpu_fraction = min(1.0, seconds["active_cpu"] / seconds["active"])
+                # A source that only waits on a queue has its batches made elsewhere.
+                inline = seconds["inline"] > 0.9 * seconds["active"] and cpu_fraction is not None
+                if inline and not overlaps and not self.in_background:
+                    prefetches = False
+                # Sampling can miss a peak but cannot make one up.
+                memory_bytes = statistics.median_high(sorted(self._swings)[-5:] or [0])
+            if feed := self._feed():
+                status = feed.status
+                lines.update(+feed.lines)
+                if feed.busy_s > 0 and not status.thread_ids:
+                    cpu_fraction = min(1.0, feed.cpu_s / feed.busy_s)
+                memory_bytes = status.worker_memory_bytes or memory_bytes
+                busy = min(1.0, feed.busy_s / feed.capacity_s) if feed.capacity_s else None
+                converter = Converter(
+                    status.strategy, status.reason, status.plan_text, status.workers, busy
+                )
+        return Source(
+            kind=known.kind,
+            prefetches=prefetches,
+            hot_lines=_hot_lines(lines),
+            busy_s=busy_s,
+            cpu_fraction=cpu_fraction,
+            memory_bytes=memory_bytes if (memory_bytes or 0) >= _NOTABLE_BYTES else None,
+            batch_bytes=known.batch_bytes,
+            converter=converter,
+        )

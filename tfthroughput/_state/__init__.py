@@ -1,0 +1,1 @@
+"""Copies a source with the state that it can reach, and fingerprints that state."""

@@ -1,0 +1,90 @@
+"""What functions name and where classes keep state: the places that a walk must go on to."""
+
+import collections
+import dis
+import functools
+import types
+from typing import Any, NamedTuple
+
+from tfthroughput._rewrite.text import nested_code
+from tfthroughput._state.kinds import contents_of, is_image_iterator
+from tfthroughput._util.usercode import is_library
+
+MISSING = "<missing>"
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+class Slot(NamedTuple):
+    """A place for state: a name in a namespace, an attribute, or a closure cell's contents."""
+
+    owner: Any
+    name: str
+
+    def get(self) -> Any:
+        if isinstance(self.owner, types.CellType):
+            return (contents_of(self.owner) or [MISSING])[0]
+        if not isinstance(self.owner, dict | type):
+            return getattr(self.owner, self.name, MISSING)
+        namespace = self.owner if isinstance(self.owner, dict) else vars(self.owner)
+        return namespace.get(self.name, MISSING)
+
+    def set(self, value: Any) -> None:
+        if isinstance(self.owner, dict):
+            self.owner[self.name] = value
+        elif isinstance(self.owner, type):
+            setattr(self.owner, self.name, value)
+        else:
+            object.__setattr__(self.owner, self.name, value)  # It may be frozen.
+
+    def unset(self) -> None:
+        if isinstance(self.owner, dict):
+            del self.owner[self.name]
+        else:
+            delattr(self.owner, self.name)
+
+    def is_set(self) -> bool:
+        return self.get() is not MISSING
+
+
+class Names(NamedTuple):
+    all: frozenset[str]
+    globals: tuple[str, ...]
+    imports: tuple[str, ...]
+    catches: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> Names:
+    steps = [step for part in nested_code(code) for step in dis.get_instructions(part)]
+    names = {name for part in nested_code(code) for name in part.co_names}
+    used = {s.argval for s in steps if s.opname.endswith("_GLOBAL") or s.opname == "LOAD_NAME"}
+    imports = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
+    # A `with` statement has a handler too, which only counts if it may be `suppress`.
+    count = collections.Counter(step.opname for step in steps)
+    entered = count["PUSH_EXC_INFO"] + count["SETUP_FINALLY"] + count["SETUP_WITH"]
+    catches = entered > count["WITH_EXCEPT_START"] or "suppress" in names
+    return Names(frozenset(names), tuple(sorted(used)), tuple(sorted(imports)), catches)
+
+
+def catches_errors(code: types.CodeType) -> bool:
+    return names_in(code).catches
+
+
+@functools.lru_cache(maxsize=1024)
+def is_plain(kind: type) -> bool:
+    """Whether instances keep all their state in attributes."""
+    return not is_library(kind.__module__) and all(
+        base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
+        for base in kind.__mro__[:-1]
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def loads_by_index(kind: type) -> bool:
+    method = getattr(kind, "__getitem__", None)
+    is_own = isinstance(method, types.FunctionType) and not is_library(method.__module__)
+    return is_own or is_image_iterator(kind) or kind.__module__.startswith(("h5py", "zarr"))
+
+
+def is_descriptor(member: object) -> bool:
+    return hasattr(type(member), "__get__") and not hasattr(member, "__wrapped__")

@@ -1,0 +1,344 @@
+"""Pickles a source so that its copy behaves as the original does.
+
+Beyond what cloudpickle does, this keeps what is shared, shared: closure cells, module globals, and
+the memory behind views. It copies locks, unstarted generators and files open for reading, and
+refuses whatever something else in the process may go on changing.
+"""
+
+import builtins
+import functools
+import importlib
+import io
+import marshal
+import os
+import pickle
+import queue
+import random
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from tfthroughput._rewrite.text import CodeKey, patched
+from tfthroughput._state import large
+from tfthroughput._state.generators import call_of, is_unstarted, reduce_flow_index
+from tfthroughput._state.kinds import (
+    LOCKS,
+    contents_of,
+    is_read_only_hdf5,
+    is_standard_stream,
+    package_of,
+)
+from tfthroughput._state.outside import open_text
+from tfthroughput._util.usercode import is_library
+
+# The rewritten code that functions and generators get as they are unpickled.
+patches: dict[CodeKey, types.CodeType] = {}
+
+_LIVE = (queue.Queue, queue.SimpleQueue, threading.Thread, threading.Event, threading.Semaphore)
+_FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "torch")
+_TRAINABLE = ("Layer", "Module", "Variable", "Session", "DatasetV2", "OwnedIterator", "Function")
+_MEMOISED: Any = type(functools.cache(len))
+_MODULE_DETAILS = ("__name__", "__package__", "__file__", "__path__")
+
+
+class Uncopyable(Exception):
+    """The source holds something that must stay in this process."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_findable(package: str, file: str | None, search_path: tuple[str, ...]) -> bool:
+    specs = (finder.find_spec(package, None) for finder in sys.meta_path)
+    spec = next(filter(None, specs), None)
+    return spec is not None and (file is None or spec.origin == file)
+
+
+def is_importable(name: str | None) -> bool:
+    """Whether another process would get this very module by importing its name."""
+    if name is None or name not in sys.modules or name in ("__main__", "__mp_main__"):
+        return False
+    package = name.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return is_library(name) or _is_findable(package, file, tuple(sys.path))
+
+
+def is_at_home(value: Any) -> bool:
+    """Whether a function or class can be had by importing its module."""
+    found: Any = sys.modules[value.__module__] if is_importable(value.__module__) else None
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def refuse_if_live(value: object) -> None:
+    is_framework = any(
+        base.__name__ in _TRAINABLE and base.__module__.startswith(_FRAMEWORKS)
+        for base in type(value).__mro__
+    )
+    if is_framework or isinstance(value, _LIVE) or package_of(value) == "multiprocessing":
+        raise Uncopyable(f"a {type(value).__name__}")
+
+
+class Namespace:
+    """Stands for the globals of a module while they are pickled."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return vars, (self.module(),)
+
+    def module(self) -> types.ModuleType:
+        module = sys.modules.get(self.namespace.get("__name__", ""))
+        if module is None or vars(module) is not self.namespace:
+            module = types.ModuleType("")
+            vars(module).update({k: v for k, v in self.namespace.items() if k in _MODULE_DETAILS})
+        return module
+
+
+class _Watch:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self.value, list):
+            return large.WatchedList, (), None, iter(self.value)
+        return large.WatchedDict, (), None, None, iter(self.value.items())
+
+
+class SourcePickler(cloudpickle.Pickler):
+    """Pickles one source.
+
+    Args:
+        file: Where the pickle goes.
+        share: Stores a large array elsewhere, and returns the reduction that fetches it.
+
+    Attributes:
+        modules: The modules that unpickling will import, and their files.
+        definitions: The functions and classes that were pickled by value.
+        met: The `id` of each function and instance that was pickled.
+    """
+
+    def __init__(self, file: Any, share: Callable[[np.ndarray], Any] | None = None) -> None:
+        super().__init__(file, protocol=5)
+        self._share = share
+        self._stand_ins: dict[int, Any] = {}
+        self._names: dict[str, bytes] = {}
+        self.modules: dict[str, str | None] = {}
+        self.definitions: list[Any] = []
+        self.met: set[int] = set()
+        self._by_value: list[types.ModuleType] = []
+
+    def dump(self, value: Any) -> None:
+        try:
+            super().dump(value)
+        finally:
+            while self._by_value:
+                cloudpickle.unregister_pickle_by_value(self._by_value.pop())
+
+    def namespace(self, namespace: dict[str, Any]) -> Namespace:
+        return self._stand_ins.setdefault(id(namespace), Namespace(namespace))
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is str and value.isidentifier():  # Old code tests `mode is "train"`.
+            return self._names.setdefault(value, value.encode())
+        if type(value) is list or type(value) is dict:
+            if len(value) >= large.LONG and id(value) not in self._stand_ins:
+                watch = _Watch(value) if large.is_worth_watching(value) else None
+                if watch:
+                    self._stand_ins[id(value)] = watch
+            stand_in = self._stand_ins.get(id(value))
+            return stand_in if isinstance(stand_in, _Watch) else None
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        self.met.add(id(value))
+        if isinstance(value, types.FunctionType | type):
+            return self._definition(value)
+        if isinstance(value, types.CodeType):
+            return reduce_code(value)
+        if isinstance(value, types.ModuleType):
+            name = value.__name__
+            is_listed = self._needs(name) and sys.modules[name] is value
+            if is_listed or is_library(name):  # `tensorflow.keras` is a stand-in that loads lazily.
+                return importlib.import_module, (name,)
+            return _module, ({k: v for k, v in vars(value).items() if k in _MODULE_DETAILS},)
+        if isinstance(value, np.ndarray):
+            return self._array(value)
+        if isinstance(value, types.GeneratorType):
+            if recipe := reduce_flow_index(value):
+                return recipe
+            if not is_unstarted(value):
+                raise Uncopyable("a generator that has started")
+            return _start, (call_of(value),)
+        if isinstance(value, LOCKS):
+            return (_lock if isinstance(value, LOCKS[0]) else threading.RLock), ()
+        if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+            return _reduce_file(value)
+        if value is np.random.mtrand._rand:
+            return getattr, (np.random.mtrand, "_rand")
+        if value is random.random.__self__:  # type: ignore[attr-defined]
+            return getattr, (random, "_inst")
+        if isinstance(value, _MEMOISED):
+            if is_at_home(value):
+                self._needs(value.__module__)
+                return NotImplemented
+            return _memoised, (value.__wrapped__, value.cache_parameters())
+        if is_read_only_hdf5(value):
+            return _open_hdf5, (value.file.filename, None if value.name == "/" else value.name)
+        refuse_if_live(value)
+        return NotImplemented
+
+    def _needs(self, module: str) -> bool:
+        if is_importable(module):
+            self.modules[module] = getattr(sys.modules[module], "__file__", None)
+        return module in self.modules
+
+    def _definition(self, value: Any) -> Any:
+        if is_at_home(value):
+            self._needs(value.__module__)
+            return NotImplemented
+        if isinstance(value, type):
+            if is_library(value.__module__):
+                return super().reducer_override(value)
+            module = sys.modules.get(value.__module__)
+            is_named = module is not None and module.__name__ != "__main__"
+            registered = cloudpickle.list_registry_pickle_by_value()
+            if (
+                is_named
+                and not self._needs(value.__module__)
+                and value.__module__ not in registered
+            ):
+                cloudpickle.register_pickle_by_value(module)
+                self._by_value.append(module)  # type: ignore[arg-type]
+            self.definitions.append(value)
+            return super().reducer_override(value)
+        self.definitions.append(value)
+        cells = value.__closure__ or ()
+        keep = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
+        state = {name: getattr(value, name) for name in keep} | vars(value)
+        shell = value.__code__, self.namespace(value.__globals__), tuple(map(self._cell, cells))
+        return _function, shell, (state, list(map(contents_of, cells))), None, None, _fill_function
+
+    def _cell(self, cell: types.CellType) -> Any:
+        return self._stand_ins.setdefault(id(cell), _Cell(cell))
+
+    def _array(self, array: np.ndarray) -> Any:
+        root = large.root_array(array)
+        if isinstance(root, np.memmap) and root.filename:
+            if root.mode == "c":
+                raise Uncopyable("a copy-on-write memory map")
+            if array is root:
+                mode, order = "r" if root.mode == "r" else "r+", "CF"[not root.flags.c_contiguous]
+                return np.memmap, (root.filename, root.dtype, mode, root.offset, root.shape, order)
+        elif type(array) is not np.ndarray or array.dtype.hasobject or root.dtype.hasobject:
+            return NotImplemented
+        if array is not root and large.is_dense(root) and array.size:
+            offset = large.offset_in(root, array)
+            return view_of, (root, array.shape, array.dtype, offset, array.strides)
+        is_large = array.nbytes >= large.LARGE_BYTES and large.is_dense(array)
+        return (self._share(array) if self._share and is_large else None) or NotImplemented
+
+
+class SourceUnpickler(pickle.Unpickler):
+    def persistent_load(self, value: Any) -> Any:
+        return sys.intern(value.decode()) if isinstance(value, bytes) else value
+
+
+class _Cell:
+    """Stands for a closure cell, which its functions fill once they exist."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self.cell = cell
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _empty_cell, ()
+
+
+def reduce_code(code: types.CodeType) -> Any:
+    """Keeps the file name, which some versions of cloudpickle drop."""
+    return marshal.loads, (marshal.dumps(code),)
+
+
+def view_of(root: np.ndarray, shape: Any, dtype: Any, offset: int, strides: Any) -> np.ndarray:
+    view = np.ndarray(shape, dtype, root, offset, strides)
+    if root.nbytes >= large.LARGE_BYTES:
+        large.arm(root)  # Making the view counted as a write.
+    return view
+
+
+def _empty_cell() -> types.CellType:
+    return types.CellType()
+
+
+def _memoised(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _lock() -> Any:
+    return threading.Lock()
+
+
+def _start(call: Any) -> Any:
+    return call()
+
+
+def _module(details: dict[str, Any]) -> types.ModuleType:
+    module = types.ModuleType("")
+    vars(module).update(details, __builtins__=builtins)
+    return module
+
+
+def _function(code: types.CodeType, namespace: dict[str, Any], cells: Any) -> types.FunctionType:
+    return types.FunctionType(patched(code, patches), namespace, closure=cells)
+
+
+def _fill_function(function: types.FunctionType, state: Any) -> None:
+    attributes, contents = state
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    for cell, content in zip(function.__closure__ or (), contents, strict=True):
+        if content:
+            cell.cell_contents = content[0]
+
+
+def _reduce_file(file: Any) -> Any:
+    if is_standard_stream(file):
+        return getattr, (sys, "stderr" if file in (sys.stderr, sys.__stderr__) else "stdout")
+    if file.closed:
+        return _closed_file, ()
+    try:
+        is_plain = type(getattr(file, "buffer", file)) in (io.BufferedReader, io.FileIO)
+        if (
+            not is_plain
+            or file.writable()
+            or not os.path.samestat(os.stat(os.fspath(file.name)), os.fstat(file.fileno()))
+        ):
+            raise OSError
+        decoding = (file.encoding, file.errors) if isinstance(file, io.TextIOBase) else None
+        return _reopen, (os.path.abspath(file.name), decoding, file.tell())
+    except (OSError, TypeError):
+        raise Uncopyable("an open file that cannot be opened again where it is") from None
+
+
+def _closed_file() -> io.BytesIO:
+    with io.BytesIO() as file:
+        return file
+
+
+def _reopen(path: str, decoding: tuple[str, str] | None, offset: int) -> Any:
+    if decoding:
+        file: Any = open_text(path, encoding=decoding[0], errors=decoding[1])
+    else:
+        file = open(path, "rb")  # noqa: SIM115
+    file.seek(offset)
+    return file
+
+
+def _open_hdf5(path: str, name: str | None) -> Any:
+    file = importlib.import_module("h5py").File(path, "r")
+    return file if name is None else file[name]

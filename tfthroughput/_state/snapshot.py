@@ -1,0 +1,190 @@
+"""A copy of a source and of all the state that its code can reach, for another process to load."""
+
+import contextlib
+import functools
+import io
+import linecache
+import logging
+import os
+import sys
+import types
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from tfthroughput._rewrite.text import CodeKey, patched
+from tfthroughput._state import large, pickling
+from tfthroughput._state.code import MISSING, Slot
+from tfthroughput._state.pickling import SourcePickler, Uncopyable, is_at_home
+from tfthroughput._state.source import Source
+from tfthroughput._state.walk import Uncheckable, Walk
+from tfthroughput.workers.segments import Address, Segment, attach
+
+# Library settings that scripts change, and that change what a loader returns.
+_SETTINGS = (
+    ("PIL.Image", "MAX_IMAGE_PIXELS"),
+    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
+    ("keras.src.backend.config", "_FLOATX"),
+    ("keras.src.backend.config", "_IMAGE_DATA_FORMAT"),
+)
+_DYNAMIC = {"globals", "eval", "exec"}
+
+# Large arrays by content, so that passes and datasets that use one array share one copy of it.
+_shared: "weakref.WeakValueDictionary[bytes, Segment]" = weakref.WeakValueDictionary()
+memo: large.Memo | None = None  # Set in child processes only.
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a child process needs in order to become the source's process."""
+
+    data: bytes
+    modules: dict[str, str | None]
+    search_path: list[str]
+    folder: str
+    environment: dict[str, str]
+    lines: dict[str, list[str]]
+    log_level: int
+
+
+@dataclass
+class Loaded:
+    """A source, and those of its parts that another process knows by their position."""
+
+    source: Source
+    slots: list[Slot]
+    definitions: list[Any] = field(default_factory=list)
+    holders: list[Any] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+
+
+def survey(source: Source, depth: str = "all") -> Walk:
+    """Walks the user's own source. Raises `Uncopyable` if it holds what cannot be read."""
+    try:
+        loop = {} if source.function else {"<loop>": source.loop}
+        return Walk({**source.roots, **loop}, depth=depth, names=["num_batches"])
+    except Uncheckable as error:
+        raise Uncopyable(str(error)) from None
+
+
+def _share(segments: list[Segment], array: np.ndarray) -> Any:
+    data = large.raw_bytes(array)
+    digest = xxh3_128_digest(data)  # type: ignore[arg-type]
+    segment = _shared.get(digest)
+    if segment is None:
+        segment = Segment.holding(data)
+        if segment is None:
+            return None
+        _shared[digest] = segment
+    segments.append(segment)
+    order = "C" if array.flags.c_contiguous else "F"
+    return _private_view, (segment.address, array.shape, array.dtype, order, digest)
+
+
+def _private_view(address: Address, shape: Any, dtype: Any, order: Any, digest: bytes) -> Any:
+    array = np.ndarray(shape, dtype, attach(address, private=True), order=order)
+    if memo:
+        memo.array(array, known=digest)
+    return array
+
+
+def _is_sentinel(value: object) -> bool:
+    return type(value) is object
+
+
+def _state_of(function: types.FunctionType) -> tuple[Any, ...]:
+    """What an importable function holds, which may have changed since its import."""
+    cells = [Slot(cell, "cell_contents").get() for cell in function.__closure__ or ()]
+    return function.__defaults__, function.__kwdefaults__, vars(function), cells
+
+
+def _restore(function: types.FunctionType, state: tuple[Any, ...]) -> None:
+    defaults, keyword_defaults, attributes, cells = state
+    vars(function).update(attributes)
+    if not any(map(_is_sentinel, defaults or ())):
+        function.__defaults__ = defaults
+    if not any(map(_is_sentinel, (keyword_defaults or {}).values())):
+        function.__kwdefaults__ = keyword_defaults
+    for cell, value in zip(function.__closure__ or (), cells, strict=True):
+        if not _is_sentinel(value) and not (type(value) is str and value == MISSING):
+            cell.cell_contents = value
+
+
+def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Loaded]:
+    """Copies `source`. Raises `Uncopyable`, naming what is in the way."""
+    functions = {f: None for found in walk.functions.values() for f in found}
+    if walk.names & _DYNAMIC and not all(map(_has_real_globals, functions)):
+        raise Uncopyable("its code looks up names with `globals()` or `eval`")
+    own = Loaded(source, [slot for slot in walk.slots.values() if slot.is_set()])
+    file = io.BytesIO()
+    pickler = SourcePickler(file, functools.partial(_share, own.segments) if share else None)
+    settings = [
+        (sys.modules[module], name, getattr(sys.modules[module], name))
+        for module, name in _SETTINGS
+        if module.partition(".")[0] in walk.libraries and hasattr(sys.modules.get(module), name)
+    ]
+    at_home = [(f, f.__code__, _state_of(f)) for f in functions if is_at_home(f)]
+    slots = [
+        (pickler.namespace(s.owner) if isinstance(s.owner, dict) else s.owner, s.name, s.get())
+        for s in own.slots
+    ]
+    try:
+        pickler.dump((settings, at_home, slots, source))
+        own.definitions = list(pickler.definitions)
+        own.holders = [h for h in walk.holders if source.keeps_state and id(h) in pickler.met]
+        pickler.dump((own.definitions, own.holders))
+    except Exception as error:
+        raise Uncopyable(_culprit(source, own.slots, error)) from None
+    files = {f.__code__.co_filename for f in functions}
+    lines = {name: linecache.getlines(name) for name in files if not os.path.exists(name)}
+    level = logging.getLogger().getEffectiveLevel()
+    details = list(sys.path), os.getcwd(), dict(os.environ), lines, level
+    return Snapshot(file.getvalue(), pickler.modules, *details), own
+
+
+def _has_real_globals(function: types.FunctionType) -> bool:
+    return pickling.is_importable(function.__globals__.get("__name__"))
+
+
+def _culprit(source: Source, slots: list[Slot], error: Exception) -> str:
+    """Names the first thing that does not pickle."""
+    named = list(source.roots.items())
+    named[:0] = [
+        (f"{name}.{attribute}", part)
+        for name, value in named
+        for attribute, part in getattr(getattr(value, "__self__", value), "__dict__", {}).items()
+    ]
+    for name, value in [*named, *((slot.name, slot.get()) for slot in slots)]:
+        try:
+            with open(os.devnull, "wb") as nowhere:
+                SourcePickler(nowhere, lambda _: (int, ())).dump(value)
+        except Exception as cause:
+            what = cause if isinstance(cause, Uncopyable) else f"what cannot be copied ({cause})"
+            return f"`{name}` holds {what}" if name and name != "source" else f"it holds {what}"
+    return f"it cannot be copied ({error})"
+
+
+def load(snapshot: Snapshot, patches: dict[CodeKey, types.CodeType]) -> Loaded:
+    """Makes this process's modules and a new source as they were in the snapshot's process."""
+    sys.path[:] = dict.fromkeys([*snapshot.search_path, *sys.path])
+    with contextlib.suppress(OSError):  # Another machine may not have it.
+        os.chdir(snapshot.folder)
+    logging.getLogger().setLevel(snapshot.log_level)
+    for name, lines in snapshot.lines.items():
+        linecache.cache[name] = (0, None, lines, name)
+    pickling.patches = patches
+    unpickler = pickling.SourceUnpickler(io.BytesIO(snapshot.data))
+    settings, at_home, slots, source = unpickler.load()
+    for owner, name, value in settings:
+        setattr(owner, name, value)
+    for function, code, state in at_home:
+        function.__code__ = patched(code, patches)
+        _restore(function, state)
+    loaded = Loaded(source, [Slot(owner, name) for owner, name, _ in slots], *unpickler.load())
+    for slot, (_, _, value) in zip(loaded.slots, slots, strict=True):
+        if slot.get() is not value and not (_is_sentinel(value) and slot.is_set()):
+            slot.set(value)
+    return loaded

@@ -1,0 +1,437 @@
+"""Walks everything that some code can reach, and digests it alike in every process.
+
+The walk follows containers, attributes, closures, class attributes, the globals that functions
+name, and file offsets. These are the only exemptions:
+
+- locks, loggers, progress bars and the standard streams;
+- the memo of `functools.cache` and `functools.lru_cache`;
+- the module-level state of Python and of the packages listed in `usercode`.
+"""
+
+import collections
+import copyreg
+import enum
+import functools
+import gc
+import inspect
+import io
+import logging
+import mmap
+import random
+import sys
+import types
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from tfthroughput._state import large
+from tfthroughput._state.code import (
+    MISSING,
+    Slot,
+    is_descriptor,
+    is_plain,
+    loads_by_index,
+    names_in,
+)
+from tfthroughput._state.kinds import (
+    LOCKS,
+    function_of,
+    image_iterator_methods,
+    is_cpu_tensor,
+    is_image_iterator,
+    is_read_only_hdf5,
+    is_rereadable,
+    is_standard_stream,
+    package_of,
+    random_state,
+    state_digest,
+)
+from tfthroughput._state.large import offset_in
+from tfthroughput._util.usercode import is_library
+
+_CODE = (types.FunctionType, type, types.ModuleType)
+_MOST_HOLDERS = 500
+
+warnings.filterwarnings("ignore", "Pickle, copy, and deepcopy support", DeprecationWarning)
+
+
+class Uncheckable(Exception):
+    """Something reachable has state that cannot be read."""
+
+
+class Walk:
+    """One walk from some roots.
+
+    Args:
+        roots: The values to start from, by the names that the user knows them by.
+        memo: Makes repeated walks cheap. It marks arrays, so it is for private copies only.
+        names: Attribute names that the calling code mentions; methods are followed by name.
+        ignored: Attributes to leave out.
+        lasting: For rewritten generators, the variables that last across a `yield`.
+        depth: `"all"`; `"sample"` to read only pieces of large arrays; `"outline"` to find what
+            is there and skip long containers.
+        opens_watched: Whether to look inside watched containers.
+        follows_code: Whether to go on to globals and class attributes.
+        reads_random: Whether the state of random generators counts.
+        stop_at: Objects not to look into, as a number for each `id`.
+
+    Attributes:
+        digests: A digest for each root, each attribute of a root, and each slot.
+        objects: The mutable objects met, in an order that equal states share.
+        holders: The user's functions and first objects among them, outside long containers.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, object],
+        *,
+        memo: large.Memo | None = None,
+        names: Iterable[str] = (),
+        ignored: frozenset[str] = frozenset(),
+        lasting: Mapping[tuple[str, int], frozenset[str]] | None = None,
+        depth: str = "all",
+        opens_watched: bool = True,
+        follows_code: bool = True,
+        reads_random: bool = True,
+        stop_at: Mapping[int, int] | None = None,
+    ) -> None:
+        self._opens_watched, self._follows_code = opens_watched, follows_code
+        self._reads_random = reads_random and depth != "outline"
+        self._memo, self._ignored, self._lasting, self._depth = memo, ignored, lasting or {}, depth
+        self.names = set(names)
+        self.digests: dict[str, bytes] = {}
+        self.objects: list[Any] = []
+        self.numbers: dict[int, int] = {}
+        self.holders: list[Any] = []
+        self._stop_at = stop_at or {}
+        self.random_generators: list[Any] = []
+        self.arrays: list[tuple[int, np.ndarray]] = []
+        self.large_arrays: list[np.ndarray] = []
+        self.functions: dict[str, list[types.FunctionType]] = collections.defaultdict(list)
+        self.slots: dict[tuple[int, str], Slot] = {}
+        self.indexables: set[str] = set()
+        self.libraries: set[str] = set()
+        self.has_handlers = False
+        self._waiting = collections.deque(roots.items())
+        self._by_name: list[tuple[Any, str, str]] = []
+        self._long = 0
+        self._run()
+
+    @property
+    def digest(self) -> bytes:
+        return xxh3_128_digest(b"".join(self.digests.values()))
+
+    @property
+    def codes(self) -> set[types.CodeType]:
+        return {function.__code__ for found in self.functions.values() for function in found}
+
+    def _run(self) -> None:
+        while self._waiting:
+            self._label, self._top = self._waiting.popleft()
+            self._parts: list[Any] = []
+            try:
+                self._visit(self._top, self._label.rpartition(".")[2])
+            except RecursionError:
+                raise Uncheckable(f"`{self._label}` is nested too deeply") from None
+            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+                raise Uncheckable(f"`{self._label}` cannot be inspected ({error!r})") from None
+            self._parts.append(self.digests.get(self._label))
+            self.digests[self._label] = large.atoms_digest(self._parts)
+            if not self._waiting:
+                self._follow_named()
+
+    def _follow_named(self) -> None:
+        """Follows the methods and module attributes whose names have come up."""
+        everything = "getattr" in self.names
+        waiting, self._by_name = self._by_name, []
+        for owner, name, label in waiting:
+            if name in self.names or everything:
+                self._slot(owner, name, label)
+            else:
+                self._by_name.append((owner, name, label))
+
+    def _slot(self, owner: Any, name: str, label: str) -> None:
+        if self._follows_code and (id(owner), name) not in self.slots:
+            slot = self.slots[id(owner), name] = Slot(owner, name)
+            self._waiting.append((label, slot.get()))
+
+    def _visit(self, value: Any, name: str = "") -> None:
+        kind, parts = type(value), self._parts
+        if kind in large.ATOMS:
+            parts.append(value)
+        elif kind is tuple:
+            self._sequence(value)
+        elif kind is range or kind is slice:
+            self._visit(("range", value.start, value.stop, value.step))
+        elif isinstance(value, np.generic | np.dtype | enum.Enum):
+            parts.append(repr(value))
+        elif id(value) in self._stop_at:
+            parts.append(("stop", self._stop_at[id(value)]))
+        else:
+            if name and loads_by_index(value if isinstance(value, type) else kind):
+                self.indexables |= {name, "self"}
+            if name and (callable(value) or isinstance(value, classmethod)):
+                self._name(value, name)
+            if id(value) in self.numbers:
+                parts.append(("again", self.numbers[id(value)]))
+            else:
+                self.numbers[id(value)] = len(self.objects)
+                self.objects.append(value)
+                parts.append(kind.__name__)
+                self._mutable(value)
+
+    def _name(self, value: Any, name: str) -> None:
+        """Notes that calling `name` runs this function."""
+        while isinstance(value, functools.partial | staticmethod | classmethod | types.MethodType):
+            value = value.func if isinstance(value, functools.partial) else value.__func__
+        if not isinstance(value, _CODE):
+            value = getattr(type(value), "__call__", None)  # noqa: B004
+        if isinstance(value, types.FunctionType) and not is_library(value.__module__):
+            self.functions[name].append(value)
+
+    def _mutable(self, value: Any) -> None:
+        if isinstance(value, large.Watched):
+            self._parts.append(len(value))  # type: ignore[arg-type]
+            if self._opens_watched:
+                self._sequence(value.peek(large.EVERYTHING))
+        elif isinstance(value, np.ndarray):
+            self._array(value)
+        elif type(value) in (list, collections.deque):
+            self._sequence(value)
+        elif type(value) is dict:
+            self._sequence(tuple(value))
+            self._mapping(value)
+        elif type(value) in (set, frozenset):
+            self._set(value)
+        elif isinstance(value, _CODE):
+            self._code(value)
+        elif isinstance(value, types.MethodType):
+            self._visit((value.__func__, value.__self__))
+        elif isinstance(value, staticmethod | classmethod):
+            self._visit(value.__func__)
+        elif isinstance(value, property):
+            self._visit((value.fget, value.fset))
+        elif isinstance(value, types.GeneratorType):
+            self._generator(value)
+        elif isinstance(value, random.Random | np.random.RandomState | np.random.BitGenerator):
+            self._random(value)
+        elif isinstance(value, np.random.Generator):
+            self._visit(value.bit_generator)
+        elif is_cpu_tensor(value):
+            if self._depth != "outline":
+                data = large.raw_bytes(value.detach().numpy())
+                self._parts += [tuple(value.shape), str(value.dtype), xxh3_128_digest(data)]  # type: ignore[arg-type]
+        elif not self._exempt(value):
+            self._instance(value)
+
+    def _sequence(self, items: Any) -> None:
+        self._parts.append(len(items))
+        if len(items) < large.LONG:
+            if large.all_atoms(items):
+                self._parts.append(tuple(items))
+                return
+        elif self._depth == "outline":
+            return
+        elif digest := self._immutables(items):
+            self._parts.append(digest)
+            return
+        self._long += len(items) >= large.LONG
+        for item in items:
+            self._visit(item)
+        self._long -= len(items) >= large.LONG
+
+    def _immutables(self, items: Any) -> bytes | None:
+        if self._memo and len(items) > 10 * large.LONG:
+            return self._memo.items(items)
+        return large.immutables_digest(list(items))
+
+    def _mapping(self, mapping: Mapping[Any, Any]) -> None:
+        if len(mapping) >= large.LONG:
+            return self._sequence(list(mapping.values()))
+        for key, item in mapping.items():
+            self._visit(item, key if isinstance(key, str) else "")
+
+    def _set(self, items: Any) -> None:
+        if len(items) < large.LONG or self._depth != "outline":
+            self._sequence(sorted(items, key=repr))
+
+    def _array(self, array: np.ndarray) -> None:
+        self.arrays.append((self.numbers[id(array)], array))
+        self._parts += [array.shape, str(array.dtype)]
+        if hasattr(array, "__dict__") and not isinstance(array, np.memmap):
+            self._visit(vars(array))
+        root = large.root_array(array)
+        if isinstance(root, np.memmap) and root.mode == "r":
+            self._parts += [str(root.filename), array.strides, offset_in(root, array) + root.offset]
+        elif array.dtype.hasobject:
+            self._sequence(array.ravel() if array.dtype == object else array.ravel().tolist())
+        elif array.nbytes < large.LARGE_BYTES or not large.is_dense(root):
+            if self._depth != "outline":
+                self._parts.append(xxh3_128_digest(array.tobytes()))
+        elif self._depth != "outline":
+            self.large_arrays.append(array)
+            self._parts += [array.strides, offset_in(root, array), self._large_digest(root)]
+            if self._memo and array is not root:
+                large.arm(array)
+
+    def _large_digest(self, root: np.ndarray) -> bytes:
+        if self._memo:
+            return self._memo.array(root)
+        if self._depth == "sample":
+            return large.sample_digest(root)
+        return xxh3_128_digest(large.raw_bytes(root))  # type: ignore[arg-type]
+
+    def _random(self, generator: Any) -> None:
+        shared = generator is random.random.__self__ or generator is np.random.mtrand._rand  # type: ignore[attr-defined]
+        if shared or isinstance(generator, random.SystemRandom):
+            return
+        if not self._long:
+            self.random_generators.append(generator)
+        if self._reads_random:
+            self._parts.append(state_digest(random_state(generator)))
+
+    def _code(self, value: Any) -> None:
+        if isinstance(value, types.ModuleType):
+            self._parts.append(value.__name__)
+            if is_library(value.__name__):
+                self.libraries.add(value.__name__.partition(".")[0])
+            else:
+                names = [name for name in vars(value) if not name.startswith("__")]
+                self._by_name += [(vars(value), name, name) for name in sorted(names)]
+        elif isinstance(value, type):
+            self._parts.append(value.__qualname__)
+            self._class(value, is_called=True)
+        elif is_library(value.__module__):
+            self._parts.append(value.__qualname__)
+            self.libraries.add(value.__module__.partition(".")[0])
+            self._visit(getattr(value, "__wrapped__", None))
+            if "<locals>" in value.__qualname__ and not value.__module__.startswith("tfthroughput"):
+                self._closure(value)
+        else:
+            self.functions[value.__name__].append(value)
+            self.holders.append(value)
+            self._follow(value.__code__, value.__globals__)
+            self._closure(value)
+            self._visit((value.__defaults__, value.__kwdefaults__, vars(value) or None))
+
+    def _closure(self, function: types.FunctionType) -> None:
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            self._visit(Slot(cell, "cell_contents").get(), name)
+
+    def _follow(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        names = names_in(code)
+        self.names |= names.all
+        self.has_handlers |= names.catches
+        for name in names.globals:
+            if name in namespace:
+                self._slot(namespace, name, name)
+        for module in names.imports:
+            if is_library(module):
+                self.libraries.add(module.partition(".")[0])
+            elif module in sys.modules:
+                self._visit(sys.modules[module])
+
+    def _class(self, kind: type, is_called: bool) -> None:
+        for base in kind.__mro__:
+            if is_library(base.__module__):
+                self.libraries.add(base.__module__.partition(".")[0])
+                for name, method in image_iterator_methods(base).items():
+                    self.functions[name].append(method)
+                continue
+            inherited = {n for b in kind.__mro__ if is_library(b.__module__) for n in vars(b)}
+            for name, member in vars(base).items():
+                label = f"{base.__name__}.{name}"
+                is_special = name.startswith("__") and name.endswith("__")
+                if isinstance(member, types.FunctionType | property | staticmethod | classmethod):
+                    hook = name in ("__init__", "on_epoch_end", "on_epoch_begin")
+                    if (is_special or name in inherited) and (is_called or not hook):
+                        self._slot(base, name, label)
+                    else:
+                        self._by_name.append((base, name, label))
+                elif not is_special and not name.startswith("_abc_") and not is_descriptor(member):
+                    self._slot(base, name, label)
+
+    def _generator(self, generator: Any) -> None:
+        frame, code = generator.gi_frame, generator.gi_code
+        if frame is None:
+            return
+        if not is_library(frame.f_globals.get("__name__")):
+            self.functions[code.co_name].append(function_of(code, frame.f_globals))
+            self._follow(code, frame.f_globals)
+        variables = dict(frame.f_locals)
+        lasting = self._lasting.get((code.co_filename, code.co_firstlineno))
+        started = inspect.getgeneratorstate(generator) != inspect.GEN_CREATED
+        self._parts.append(frame.f_lineno)
+        for name in sorted(variables):
+            if lasting is None or not started or name in lasting:
+                self._visit(variables[name], name)
+        held = {id(value) for value in variables.values()}
+        for value in gc.get_referents(generator if sys.version_info >= (3, 11) else frame):
+            if hasattr(type(value), "__next__") and id(value) not in held:
+                self._visit(value)  # The iterator of a `for` loop.
+
+    def _exempt(self, value: Any) -> bool:
+        if self._depth == "outline" and is_rereadable(value):
+            return True
+        if isinstance(value, (*LOCKS, logging.Logger, logging.LoggerAdapter, io.IOBase)):
+            is_file = isinstance(value, io.IOBase) and not isinstance(
+                value, io.BytesIO | io.StringIO
+            )
+            if is_file and not is_standard_stream(value):
+                self._parts.append(self._offset(value))
+            return is_file or not isinstance(value, io.IOBase)
+        if isinstance(value, types.BuiltinFunctionType):
+            self._parts.append(value.__name__)
+            self._visit(value.__self__)
+        elif is_read_only_hdf5(value):
+            self._parts += [value.file.filename, value.name]
+        elif hasattr(type(value), "cache_info") and hasattr(value, "__wrapped__"):
+            self._visit(value.__wrapped__)
+        elif isinstance(value, mmap.mmap):
+            self._parts.append(value.tell())
+        elif package_of(value) == "_csv":
+            self._visit([part for part in gc.get_referents(value) if hasattr(part, "__next__")])
+        else:
+            is_function = isinstance(value, np.ufunc | types.CodeType | types.MethodDescriptorType)
+            return is_function or package_of(value) in ("tqdm", "typing", "numba")
+        return True
+
+    def _offset(self, file: Any) -> object:
+        try:
+            if file.closed:
+                return None
+            if file.writable():
+                raise OSError
+            return str(getattr(file, "name", "")), file.tell()
+        except (OSError, ValueError):
+            raise Uncheckable(f"`{self._label}` holds a file whose state cannot be read") from None
+
+    def _instance(self, value: Any) -> None:
+        kind: Any = type(value)
+        self._class(kind, is_called=False)
+        if is_plain(kind) or is_image_iterator(kind):
+            if not self._long and len(self.holders) < _MOST_HOLDERS:
+                self.holders.append(value)
+            attributes = dict(getattr(value, "__dict__", ()))
+            for name in copyreg._slotnames(kind):  # type: ignore[attr-defined]
+                attributes[name] = getattr(value, name, MISSING)
+            for name in sorted(attributes.keys() - self._ignored):
+                if value is self._top and self._label.count(".") < 2:
+                    self._waiting.append((f"{self._label}.{name}", attributes[name]))
+                else:
+                    self._parts.append(name)
+                    self._visit(attributes[name], name)
+            return
+        try:
+            reducer = copyreg.dispatch_table.get(kind)
+            recipe = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception:
+            raise Uncheckable(f"`{self._label}` holds a {kind.__name__}") from None
+        if not isinstance(recipe, str):
+            items = [None if part is None else list(part) for part in recipe[3:5]]
+            self._visit((*recipe[1:3], *items))

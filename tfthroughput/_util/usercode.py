@@ -1,0 +1,78 @@
+"""Tells the user's code from libraries, so that messages name a line the user can edit."""
+
+import functools
+import os
+import re
+import site
+import sys
+import sysconfig
+from types import FrameType
+
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+# The demo's generator stands in for a user's script.
+_EXAMPLES = os.path.join(_OURS, "demo") + os.sep
+
+
+@functools.cache
+def _library_roots() -> tuple[str, ...]:
+    roots = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    roots += [*site.getsitepackages(), site.getusersitepackages()]
+    return tuple(os.path.realpath(root) + os.sep for root in roots)
+
+
+def is_own_file(path: str) -> bool:
+    """Whether `path` is part of this package's machinery."""
+    return path.startswith(_OURS) and not path.startswith(_EXAMPLES)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_user_file(path: str) -> bool:
+    """Whether `path` is neither the standard library, an installed package nor this one."""
+    if path.startswith(_OURS):
+        return path.startswith(_EXAMPLES)
+    if path.startswith(("<frozen", "<string>")) or "__autograph_generated_file" in path:
+        return False
+    if "site-packages" in path or "dist-packages" in path:
+        return False
+    return path.startswith("<") or not os.path.realpath(path).startswith(_library_roots())
+
+
+def short_name(path: str) -> str:
+    """What a message calls a file. A notebook's cells have made-up paths that tell nothing."""
+    if re.search(r"ipykernel_\d+[\\/]\d+\.py$|^<ipython-input-", path):
+        return "cell"
+    return re.split(r"[\\/]", path)[-1]
+
+
+def user_line(frame: FrameType | None) -> tuple[str, int] | None:
+    """The file and line of the innermost frame that runs the user's code."""
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename) and frame.f_lineno:
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+# Packages whose module-level state is taken to be no part of any source's data.
+_WELL_KNOWN = frozenset(
+    """
+    absl albumentations audioread av cloudpickle cv2 dask decord google h5py imageio imgaug jax
+    jaxlib joblib keras keras_preprocessing librosa llvmlite lmdb matplotlib ml_dtypes netCDF4
+    nibabel nltk numba numpy openslide pandas PIL polars psutil pyarrow pycocotools pydicom
+    pytest _pytest rasterio requests rich scipy shapely SimpleITK skimage sklearn soundfile tables
+    tensorflow tf_keras tifffile tokenizers torch torchaudio torchvision tqdm transformers urllib3
+    xarray yaml zarr
+    """.split()  # noqa: SIM905
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library(module: str | None) -> bool:
+    """Whether a module belongs to Python, to a well-known package or to this one."""
+    package = (module or "").partition(".")[0]
+    if package == "tfthroughput":
+        return not (module or "").startswith(("tfthroughput.demo", "tfthroughput._state.loops"))
+    if package in sys.stdlib_module_names and package != "__main__":
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return not (file and is_user_file(file))
+    return package in _WELL_KNOWN
