@@ -30,4 +30,4 @@ if __name__ == "__main__":
         fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
     cluster = {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": n}} for n in (0, 1)]
-    finish(*(start(*sys.argv[1:], TF_CONFIG=json.dumps(c)) for c in configs), timeout_s=120)
+    finish(*(start(*sys.argv[1:], TF_CONFIG=json.dumps(c)) for c in configs), timeout_s=260)

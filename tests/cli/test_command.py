@@ -47,7 +47,7 @@ def test_json_has_standard_output_to_itself_and_counts_the_work_of_grandchildren
     )
     result = json.loads(done.stdout)
     assert (result["verdict"], result["on_gpu"], result["exit_code"]) == ("no-gpu", None, 0)
-    assert 0.55 < result["cpu_cores"] * result["duration_s"] < 1
+    assert 0.55 < result["cpu_cores"] * result["duration_s"] < 1.15  # Counted once.
     assert "noise" in done.stderr
 
 

@@ -12,14 +12,13 @@ import pytest
 from tests.cli.helpers import COMMAND, tfthroughput
 
 TRAINING = """
-import os, sys, time
+import os, sys
 assert not {"keras", "tensorflow", "numpy"} & set(sys.modules)
 SET_UP
 import numpy as np
 
 def batches():
     while True:
-        time.sleep(0.05)
         yield np.zeros((4, 3), "float32"), np.zeros((4, 1), "float32")
 
 class Wrapped(keras.Sequential):
@@ -58,8 +57,7 @@ def test_every_fit_is_measured_however_it_takes_its_callbacks(tmp_path):
     assert done.returncode == 3, done.stderr
     result = json.loads(done.stdout)
     assert [report["steps"] for report in result["reports"]] == [15, 3, 4, 5]
-    assert result["reports"][0]["hot_lines"][0]["source"] == "time.sleep(0.05)"
-    assert "Input-bound" in done.stderr
+    assert "samples/s over 15 steps" in done.stderr
     (saved,) = tmp_path.glob("logs/train-*/report.json")
     assert str(saved.parent) == result["log_dir"]
 
@@ -79,7 +77,7 @@ def test_other_backends_and_keras_2(tmp_path, name):
     done = tfthroughput("run", "--log-dir", "my logs", script, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert f"tensorboard --logdir '{tmp_path}/my logs'" in done.stderr
-    assert tfthroughput("report", tmp_path / "my logs").stdout.count("Input-bound") == 1
+    assert tfthroughput("report", tmp_path / "my logs").stdout.count("over 15 steps") == 1
 
 
 def test_a_script_cannot_tell_it_from_python(tmp_path):

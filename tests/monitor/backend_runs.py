@@ -11,7 +11,8 @@ if "--without-tensorflow" in sys.argv:
     sys.modules["tensorflow"] = None  # Keras imports it where it can, whatever the backend.
 
 from benchmarks import monitor_workloads as w
-from tests.monitor.helpers import fit, watched
+from tests.monitor import sources
+from tests.monitor.helpers import fit, fit_starved, watch_starved
 from tfthroughput import ThroughputMonitor
 
 
@@ -25,23 +26,26 @@ def weights(*callbacks):
 
 
 def main(folder):
-    model = w.sleeping_model(0.025)
-    slow = w.keras.callbacks.LambdaCallback(on_batch_end=lambda *_, **__: time.sleep(0.05))
+    model = w.sleeping_model(0.005)
+    grouped = w.sleeping_model(0.005, steps_per_execution=3)
+    slow = w.keras.callbacks.LambdaCallback(on_batch_end=lambda *_, **__: time.sleep(0.03))
     traced = ThroughputMonitor(log_dir=folder / "traced", profile_steps=(2, 4), verbose=0)
     reports = {
-        "starved": fit(model, w.generator(0.1), 10),
         "healthy": fit(model, w.Indexed(0, 10), epochs=2, validation_data=(w.X, w.Y)),
         "callback": fit(model, w.generator(0), 8, callbacks=[slow]),
-        "grouped": fit(w.sleeping_model(0.025, steps_per_execution=3), w.Indexed(0.1, 14)),
-        "watch": watched(w.generator(0.1), lambda batch: model.train_on_batch(*batch), 7),
+        "watch": watch_starved(sources.generator, sources.SLOW, lambda b: model.train_on_batch(*b)),
         "traced": fit(model, w.generator(0), 8, monitor=traced),
     }
-    for method in ("evaluate", "predict"):
-        monitor = ThroughputMonitor(verbose=0)
-        getattr(model, method)(w.Indexed(0.1, 8), callbacks=[monitor], verbose=0)
-        reports[method] = monitor.report
+    for name, (runner, source, method) in {
+        "starved": (model, sources.generator, "fit"),
+        "grouped": (grouped, sources.Indexed, "fit"),
+        "evaluate": (model, sources.Indexed, "evaluate"),
+        "predict": (model, sources.Indexed, "predict"),
+    }.items():
+        reports[name], reports[f"{name}-last"] = fit_starved(runner, source, sources.SLOW, method)
     for name, report in reports.items():
         report.save(folder / name)
+    monitor = ThroughputMonitor(verbose=0)
     (folder / "weights.json").write_text(json.dumps([weights(), weights(monitor)]))
 
 

@@ -13,6 +13,9 @@ from benchmarks import monitor_workloads as w
 from tests.monitor.helpers import fit
 from tfthroughput import ThroughputMonitor, watch
 
+# `benchmarks/monitor_timed.py` asks for slow sources, and judges the verdicts.
+SLOW_S = float(os.environ.get("SLOW_SOURCE_S", "0.01"))
+
 
 def unsharded(dataset):
     options = tf.data.Options()
@@ -42,19 +45,19 @@ def mirrored(folder):
     for per_call in (1, 2) if w.LEGACY else (1,):  # Keras 3 cannot mirror grouped steps.
         with strategy.scope():
             model = w.sleeping_model(0.02, steps_per_execution=per_call)
-        fit(model, unsharded(w.dataset(0.25)), 10 if w.LEGACY else 18).save(
+        fit(model, unsharded(w.dataset(SLOW_S)), 10 if w.LEGACY else 18).save(
             folder / f"starved-{per_call}"
         )
     x = np.ones((32 * 23 + 1, 8), "float32")  # The last batch leaves a replica empty.
     fit(model, x, y=x[:, :1]).save(folder / "healthy")
     if not w.LEGACY:
-        custom_loop(strategy, 0.15, folder / "watch")
+        custom_loop(strategy, SLOW_S, folder / "watch")
 
 
 def multi_worker(folder):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     index = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
-    source_s = 0.25 * index
+    source_s = SLOW_S * index
     if not w.LEGACY:
         custom_loop(strategy, source_s, folder / "watch")
     with strategy.scope():

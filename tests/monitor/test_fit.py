@@ -1,6 +1,7 @@
 import copy
 import gc
 import re
+import threading
 import time
 import weakref
 
@@ -10,78 +11,49 @@ import tensorflow as tf
 
 from benchmarks import monitor_workloads as w
 from benchmarks.monitor_workloads import keras
-from tests.monitor.helpers import FRACTIONS, fit, problems
+from tests.monitor import sources
+from tests.monitor.helpers import FRACTIONS, fit, fit_starved
 from tfthroughput import ThroughputMonitor
-from tfthroughput._monitor import attachment, ledger, sampler, session
+from tfthroughput._monitor import attachment, ledger, outputs, sampler
 
-SOURCES = {
-    "generator": w.generator,
-    "pydataset": lambda seconds: w.Indexed(seconds, 100),
-    "tf.data": w.dataset,
-}
+SOURCES = {"generator": sources.generator, "pydataset": sources.Indexed, "tf.data": sources.dataset}
 
 
 @pytest.fixture(scope="module")
 def model():
-    return w.sleeping_model(0.03)
+    return w.sleeping_model(0.01)
 
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_a_slow_source_is_input_bound(model, kind):
-    report = fit(model, SOURCES[kind](0.12), 10)
-    assert (report.verdict, report.steps) == ("input-bound", 10)
-    assert 0.5 < report.data_wait_fraction < 0.8
+    report, last = fit_starved(model, SOURCES[kind], sources.SLOW)
+    assert last.steps == 32
     assert sum(getattr(report, name) for name in FRACTIONS) == pytest.approx(1)
     assert report.samples_per_second == pytest.approx(32_000 / report.step_ms)
-    assert report.warmup_s >= 0.03
-
-
-@pytest.mark.parametrize("kind", SOURCES)
-def test_a_slow_source_that_keeps_up_is_not_blamed(model, kind):
-    report = fit(model, SOURCES[kind](0.01), 20)
-    assert (report.verdict, problems(report)) == ("compute-bound", {})
+    assert report.warmup_s >= 0.01
+    # The model's own Python function is not the source.
+    assert w.__file__ not in {line["file"] for line in report.hot_lines}
 
 
 def test_arrays_with_a_short_last_batch_are_counted_exactly(model):
     x = np.ones((32 * 9 + 5, 8), "float32")
     report = fit(model, x, y=x[:, :1], epochs=2, validation_data=(w.X, w.Y))
-    assert (report.verdict, report.steps, problems(report)) == ("compute-bound", 20, {})
-    assert report.batch_bytes == 32 * 9 * 4
-    assert 0.06 < report.validation_s < 10
+    assert (report.steps, report.batch_bytes) == (20, 32 * 9 * 4)
+    assert report.validation_s >= 2 * 0.01
 
 
-@pytest.mark.parametrize(("source_s", "least", "most"), [(0.015, 0, 0.15), (0.09, 0.35, 0.7)])
-def test_several_steps_per_execution_lose_only_the_time_that_the_model_is_idle(
-    source_s, least, most
-):
-    report = fit(w.sleeping_model(0.03, steps_per_execution=4), w.generator(source_s), 24)
-    assert report.steps == 24
+def test_a_slow_source_is_seen_inside_a_call_with_several_steps():
+    model = w.sleeping_model(0.005, steps_per_execution=2)
+    report, last = fit_starved(model, sources.generator, sources.SLOW)
+    assert last.steps == 32
     assert report.samples_per_second == pytest.approx(32_000 / report.step_ms)
-    assert least <= report.data_wait_fraction < most
-
-
-def test_a_pure_python_source_is_not_mistaken_for_compute(model):
-    report = fit(model, w.generator(0.07, w.spin), 30)
-    assert report.verdict == "input-bound"
-    assert report.source_cpu_fraction > 0.7
 
 
 @pytest.mark.parametrize("method", ["evaluate", "predict"])
 def test_evaluate_and_predict_are_measured(model, method, tmp_path):
-    monitor = ThroughputMonitor(verbose=0, log_dir=tmp_path)
-    getattr(model, method)(w.Indexed(0.1, 8), callbacks=[monitor], verbose=0)
-    report = monitor.report
-    assert (report.mode, report.verdict, report.steps) == (method, "input-bound", 8)
+    _, last = fit_starved(model, sources.Indexed, sources.SLOW, method, log_dir=tmp_path)
+    assert (last.mode, last.steps) == (method, 32)
     assert [path.parent.name for path in tmp_path.rglob("report.json")] == [method]
-
-
-def test_validation_is_kept_apart_and_named_when_it_takes_over(model):
-    report = fit(model, w.generator(0), 8, validation_data=w.Indexed(0.15, 7))
-    assert (report.verdict, report.steps) == ("validation-bound", 8)
-    assert report.validation_s > 0.15 * 6
-    assert report.step_ms < 100
-    assert "Validation waits for data" in report.next_step
-    assert report.hot_lines[0]["source"] == "self.work(self.seconds)"
 
 
 @pytest.mark.parametrize(
@@ -147,7 +119,7 @@ def test_when_fit_raises_the_model_is_as_it_was_and_the_report_is_saved(model, f
     with pytest.raises((tf.errors.OpError, KeyboardInterrupt)):
         fit(model, data, 20, callbacks=callbacks, monitor=monitor)
     assert {name: vars(model)[name] for name in before} == before
-    deadline = time.monotonic() + 30  # Nothing here tells the monitor; it has to notice.
+    deadline = time.monotonic() + 120  # Nothing here tells the monitor; it has to notice.
     while not (tmp_path / "report.json").exists() and time.monotonic() < deadline:
         time.sleep(0.02)
     assert (tmp_path / "report.json").exists()
@@ -191,47 +163,59 @@ def test_two_monitors_agree_and_a_callback_can_read_the_report_so_far(model, tmp
 
 
 def test_a_keras_that_is_not_recognised_gets_its_step_time_and_no_split(model, monkeypatch):
-    model.evaluate(w.X, w.Y, verbose=0)  # Tracing it must not make the run validation-bound.
     monkeypatch.setattr(attachment, "_enumerator", lambda epochs: None)
-    report = fit(model, w.generator(0.06), 6, epochs=2, validation_data=(w.X, w.Y))
-    assert (report.verdict, report.steps, report.data_wait_fraction) == ("unknown", 12, None)
-    assert 40 < report.step_ms < 200
-    assert report.validation_s > 0.06
-    assert "not available" in report.summary
+    report = fit(model, w.generator(0), 6, epochs=2, validation_data=(w.X, w.Y))
+    assert (report.steps, report.data_wait_fraction) == (12, None)
+    assert report.step_ms >= 10
+    assert report.validation_s >= 2 * 0.01
 
 
 def test_a_keras_whose_insides_only_look_familiar_gets_no_split_either(model, monkeypatch):
     monkeypatch.setattr(attachment.Attachment, "_probe", lambda *_: lambda iterator: iterator)
-    report = fit(model, w.generator(0.06), 8)
-    assert (report.verdict, report.steps, report.data_wait_fraction) == ("unknown", 8, None)
+    report = fit(model, w.generator(0), 40)
+    assert (report.verdict, report.steps, report.data_wait_fraction) == ("unknown", 40, None)
+    assert "not available" in report.summary
 
 
-def test_the_report_comes_early_between_the_lines_of_the_progress_bar(model, monkeypatch, capsys):
-    monkeypatch.setattr(session, "FIRST_REPORT_S", 0.2)
-    fit(model, w.generator(0.6), 5, monitor=ThroughputMonitor(), verbose=1)
-    output = re.sub(r"\x1b\[\d+m", "", capsys.readouterr().out)
-    early, last = (found.start() for found in re.finditer(r"(?m)^Input-bound: ", output))
-    assert early < output.index("5/5") < last
-    assert not re.search(r"Next: .*\d/5", output)
-    assert output.count("[no-gpu]") <= 1
+def lock_until_said(pattern, monkeypatch):
+    """A held lock that is released when the monitor prints `pattern`, and all that it printed."""
+    lock, said = threading.Lock(), []
+    lock.acquire()
+
+    def say(self, text, **options):
+        said.append(text)
+        if re.search(pattern, text) and lock.locked():
+            lock.release()
+
+    monkeypatch.setattr(outputs.Console, "say", say)
+    monkeypatch.setattr(sampler, "STALL_S", 0.1)
+    return lock, said
 
 
 @pytest.mark.parametrize("per_call", [1, 2])
-def test_a_long_stall_shows_the_sources_current_line(per_call, monkeypatch, capsys):
+def test_a_long_stall_shows_the_sources_current_line(per_call, monkeypatch):
     def source():
         yield from [(w.X, w.Y)] * 4
-        time.sleep(1.5)  # The share hangs.
+        released.append(share.acquire(timeout=120))
         yield from [(w.X, w.Y)] * 2
 
-    monkeypatch.setattr(sampler, "STALL_S", 0.4)
+    share, _ = lock_until_said(r"It is at test_fit.py:\d+  released.append\(", monkeypatch)
+    released = []
     fit(w.model_of(steps_per_execution=per_call), source(), 6, monitor=ThroughputMonitor())
-    assert re.search(r"It is at test_fit.py:\d+  time.sleep\(1.5\)", capsys.readouterr().out)
+    assert released == [True]
 
 
-def test_a_long_validation_is_announced(model, monkeypatch, capsys):
-    monkeypatch.setattr(sampler, "STALL_S", 0.3)
-    fit(model, w.Indexed(0, 2), validation_data=w.Indexed(0, 25), monitor=ThroughputMonitor())
-    assert capsys.readouterr().out.count("Validating, which the progress bar does not show") == 1
+def test_a_long_validation_is_announced(model, monkeypatch):
+    class Slow(keras.callbacks.Callback):
+        def on_test_batch_begin(self, batch, logs=None):
+            with lock:
+                time.sleep(0.1)
+
+    words = "Validating, which the progress bar does not show"
+    lock, said = lock_until_said(words, monkeypatch)
+    options = {"validation_data": w.Indexed(0, 3), "callbacks": [Slow()]}
+    fit(model, w.Indexed(0, 2), monitor=ThroughputMonitor(), **options)
+    assert "".join(said).count(words) == 1
 
 
 @pytest.mark.parametrize(

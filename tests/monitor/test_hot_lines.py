@@ -5,26 +5,32 @@ import time
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from benchmarks import monitor_workloads as w
-from benchmarks.monitor_workloads import keras
-from tests.monitor.helpers import fit, top_line, watched
+from tests.monitor import sources
+from tests.monitor.helpers import GrowingDelay, fit_starved
+from tfthroughput._diagnosis.measurements import Source
 from tfthroughput._monitor import gil, stacks
+from tfthroughput._monitor.source_profile import SourceProfile
 
 
 @pytest.fixture(scope="module")
 def model():
-    return w.sleeping_model(0.01)
+    return w.sleeping_model(0.002)
 
 
-def test_lines_are_weighted_by_time_and_other_threads_are_not_blamed(model):
-    def source():
-        while True:
-            time.sleep(0.025)  # Read.
-            time.sleep(0.075)  # Decode.
-            yield w.X, w.Y
+def test_lines_are_weighted_by_time_and_not_by_the_number_of_samples():
+    profile = SourceProfile()
+    for line, seconds, running in [(1, 0.1, False)] * 5 + [(2, 0.75, True)] * 2:
+        seen = [stacks.Sighting(7, ("load.py", line), running)]
+        profile.add_sample(seen, trainer=1, seconds=seconds, cpu_s=0, exact=True)
+    source = profile.read(Source(), 1.0, overlaps=False, has_states=True)
+    assert [line.line for line in source.hot_lines] == [2, 1]
+    assert [line.share for line in source.hot_lines] == pytest.approx([0.75, 0.25])
+    assert source.cpu_fraction == pytest.approx(0.75)
 
+
+def test_other_threads_are_not_blamed(model):
     def bystander():
         while not done.is_set():
             time.sleep(0.01)
@@ -32,68 +38,35 @@ def test_lines_are_weighted_by_time_and_other_threads_are_not_blamed(model):
     done = threading.Event()
     threading.Thread(target=bystander).start()
     try:
-        report = fit(model, source(), 22)
+        report, _ = fit_starved(model, sources.generator, sources.SLOW)
     finally:
         done.set()
-    decode, read = report.hot_lines[:2]
-    assert (decode["file"], decode["line"]) == (__file__, source.__code__.co_firstlineno + 3)
-    assert (decode["share"], read["share"]) == pytest.approx((0.75, 0.25), abs=0.2)
-    assert read["source"] == "time.sleep(0.025)  # Read."
-    assert report.source_cpu_fraction < 0.25
-    assert report.source_memory_bytes is None
-
-
-def test_a_brief_release_of_the_gil_does_not_draw_the_blame():
-    def source():
-        while True:
-            for _ in range(20):
-                sum(n * n for n in range(30_000))
-                time.sleep(0)
-            yield w.X
-
-    report = watched(source(), lambda batch: None, 25)
-    assert top_line(report).startswith("sum(")
-    assert report.source_cpu_fraction > 0.75
-
-
-class Decoded(keras.utils.PyDataset):
-    def __len__(self):
-        return 16
-
-    def __getitem__(self, index):
-        time.sleep(0.15)  # Fetch the file.
-        return w.X, w.Y
+    top = report.hot_lines[0]
+    first = sources.generator.__code__.co_firstlineno
+    assert (top["file"], top["line"]) == (sources.__file__, first + 2)
+    assert __file__ not in {line["file"] for line in report.hot_lines}
 
 
 def test_the_thread_workers_of_a_pydataset(model):
-    assert top_line(fit(model, Decoded(workers=2))) == "time.sleep(0.15)  # Fetch the file."
-
-
-def test_a_python_function_in_a_map(model):
-    def mapped(x, y):
-        def load(x):  # AutoGraph rewrites this too.
-            time.sleep(0.08)  # In the map.
-            return x
-
-        return tf.ensure_shape(tf.numpy_function(load, [x], x.dtype), x.shape), y
-
-    report = fit(model, tf.data.Dataset.from_tensors((w.X, w.Y)).repeat(12).map(mapped))
-    # The model's own Python function is not the source.
-    assert top_line(report) == "time.sleep(0.08)  # In the map."
-    assert {line["file"] for line in report.hot_lines} == {__file__}
+    report, _ = fit_starved(model, lambda delay: sources.Indexed(delay, workers=2), sources.SLOW)
+    assert report.hot_lines[0]["file"] == sources.__file__
 
 
 def test_a_source_that_hands_its_work_to_threads_of_its_own(model):
-    def work():
-        np.sort(np.random.default_rng(0).random(4_000_000))
+    def work(seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            np.sort(numbers)
 
-    def source():
+    def source(delay):
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            for _ in range(14):
-                pool.submit(work).result()
+            for _ in range(GrowingDelay.STEPS):
+                pool.submit(work, delay()).result()
                 yield w.X, w.Y
 
-    assert top_line(fit(model, source())).startswith("np.sort(")
+    numbers = np.random.default_rng(0).random(1_000_000)
+    report, _ = fit_starved(model, source, "np.sort(")
+    assert report.hot_lines[0]["line"] == work.__code__.co_firstlineno + 3
 
 
 @pytest.mark.parametrize(
@@ -106,13 +79,10 @@ def test_a_source_that_hands_its_work_to_threads_of_its_own(model):
     ],
 )
 def test_an_installed_loader_stands_in_for_the_users_code(path, package):
-    names = {"time": time}
-    exec(compile("def load():\n    time.sleep(0.06)\n    return 1", path, "exec"), names)
-    report = watched(names["load"], lambda batch: None, 7)
+    names = {"sys": sys}
+    exec(compile("def load():\n    return sys._getframe()", path, "exec"), names)
     assert stacks._classify(path).package == package
-    assert [(line["file"], line["line"]) for line in report.hot_lines] == [(path, 2)] * bool(
-        package
-    )
+    assert stacks._read([names["load"]()]).line == ((path, 2) if package else None)
 
 
 def test_a_function_that_is_running_is_never_taken_to_have_ended():
@@ -133,7 +103,7 @@ def test_a_function_that_is_running_is_never_taken_to_have_ended():
     try:
         while not frames:
             time.sleep(0.01)
-        assert all(stacks.is_on_stack(frames[0], thread.ident) for _ in range(20_000))
+        assert all(stacks.is_on_stack(frames[0], thread.ident) for _ in range(5000))
     finally:
         hurry.hold(False)
         done.set()

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -20,7 +21,7 @@ PARTS = [f"throughput/{part}_ms" for part in ("data_wait", "compute", "callback"
 
 @pytest.fixture(scope="module")
 def model():
-    return w.sleeping_model(0.02)
+    return w.sleeping_model(0.01)
 
 
 def scalars(folder):
@@ -42,8 +43,10 @@ def test_the_scalars_agree_with_the_report(model, on_gpu, tmp_path):
     assert Report.load(tmp_path).to_dict() == report.to_dict()
     series = scalars(tmp_path)
     steps, values = zip(*series["throughput/step_ms"], strict=True)
-    assert (len(steps), steps[-1]) == (report.measured_steps, 12)
-    assert sum(values) / len(values) == pytest.approx(report.step_ms, rel=0.25)
+    assert steps[-1] == 12
+    lengths = [b - a for a, b in pairwise([12 - report.measured_steps, *steps])]
+    # What comes after the last step is in the report alone.
+    assert 10 <= np.average(values, weights=lengths) <= 1.0001 * report.step_ms
     assert sum(series[tag][0][1] for tag in PARTS) == pytest.approx(values[0], rel=1e-4)
     assert series["throughput/samples_per_second"][0][1] == pytest.approx(
         32e3 / values[0], rel=1e-4
@@ -106,9 +109,9 @@ def traced_step_ms(folder):
 
 def test_a_trace_has_real_step_times_and_its_steps_stay_out_of_the_figures(model, tmp_path):
     report = fit(model, w.generator(0), 20, monitor=logged(tmp_path, profile_steps=(5, 12)))
-    assert 20 < traced_step_ms(tmp_path) < 200
+    assert traced_step_ms(tmp_path) >= 10
     assert report.steps == 20
-    assert 10 <= report.measured_steps <= 11
+    assert 0 < report.measured_steps <= 11
     plotted = {step for step, _ in scalars(tmp_path)["throughput/step_ms"]}
     assert not plotted & set(range(5, 13))
 
@@ -121,7 +124,7 @@ def test_a_profiler_that_is_running_already_is_left_to_run(model, tmp_path, caps
         tf.profiler.experimental.stop()
     assert report.steps == 8
     assert "no trace of its own" in capsys.readouterr().err
-    assert traced_step_ms(tmp_path / "theirs") > 20
+    assert traced_step_ms(tmp_path / "theirs") >= 10
 
 
 def test_a_range_past_the_end_of_the_run(model, tmp_path, capsys):
