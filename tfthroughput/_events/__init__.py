@@ -1,5 +1,11 @@
 """The event files that the monitor writes and TensorBoard reads."""
 
 PLUGIN_NAME = "tfthroughput"
-REPORT_TAG = "tfthroughput/report"
+FILE_SUFFIX = ".tfthroughput"
 FORMAT_VERSION = 1
+
+REPORT_TAG = "tfthroughput/report"
+STATUS_TAG = "tfthroughput/status"
+STEP_TAG = "throughput/step_ms"
+# Logged at the number of the slowest step itself, and not at the end of its interval.
+SLOWEST_TAG = "throughput/slowest_step_ms"

@@ -2,32 +2,41 @@
 
 TensorBoard keeps 1,000 points of a standard scalar but as few as 10 of a plugin's own data. So
 series are standard scalars, and each report is a whole snapshot. Its fast loader discards what
-came before whenever a step fails to rise, so steps rise strictly for each tag, across writers too.
+came before whenever a step fails to rise, so the steps of a series rise strictly, across writers
+too. A report or a status may repeat a step, as only the last of them matters.
 """
 
+import dataclasses
 import itertools
 import json
 import math
 import os
-import struct
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import metadata as custom_scalar
 
-from tfthroughput._events import FORMAT_VERSION, PLUGIN_NAME, REPORT_TAG
+from tfthroughput._events import (
+    FILE_SUFFIX,
+    FORMAT_VERSION,
+    PLUGIN_NAME,
+    REPORT_TAG,
+    SLOWEST_TAG,
+    STATUS_TAG,
+    records,
+)
+from tfthroughput._events.status import Status, machine_id
 
-_SUFFIX = ".tfthroughput"
 _TAIL_BYTES = 2**17
 _LAYOUT = {
     "Throughput": {
         "Step time and its parts (ms)": r"throughput/(step|data_wait|compute|callback|overhead)_ms",
+        "Slowest step of each interval (ms)": SLOWEST_TAG,
         "Samples per second": r"throughput/samples_per_second",
         "Share of time that workers are busy": r"throughput/worker_busy_fraction",
     },
@@ -39,10 +48,10 @@ _LAYOUT = {
 
 
 class EventWriter:
-    """Appends scalars and reports to a new event file in `log_dir`, from any thread.
+    """Appends scalars, reports and statuses to a new event file in `log_dir`, from any thread.
 
     Steps are counted from the start of this writer's run. The step in the file is that plus
-    `offset`, which lies past everything that earlier writers left in the folder.
+    `offset`, the last step that earlier writers logged in the folder.
 
     Args:
         log_dir: A local folder; made if need be.
@@ -60,17 +69,20 @@ class EventWriter:
             )
         folder = Path(log_dir)
         folder.mkdir(parents=True, exist_ok=True)
-        earlier = sorted(folder.glob(f"*{_SUFFIX}"), reverse=True)
-        # Each writer starts past the ones before it, so only the newest few files matter.
-        ends = filter(None, (max(_last_steps(path), default=-1) + 1 for path in earlier))
+        earlier = sorted(folder.glob(f"*{FILE_SUFFIX}"), reverse=True)
+        # Each writer starts after the ones before it, so only the newest few files matter.
+        ends = filter(None, (max(_last_steps(path), default=0) for path in earlier))
         self.offset = max([first_step, *itertools.islice(ends, 4)])
         self._last: dict[str, int] = {}
+        self._slowest = (0.0, 0)
+        self._machine = machine_id()
         self._lock = threading.Lock()
         # TensorBoard reads the files of a folder in the order of their names.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}{_SUFFIX}"
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}{FILE_SUFFIX}"
+        self.path = folder / name
         # Unbuffered: nothing is lost in a crash, or written twice by a fork.
-        self._file = (folder / name).open("ab", buffering=0)
+        self._file = self.path.open("ab", buffering=0)
         self._write(event_pb2.Event(file_version="brain.Event:2"))
         if not earlier:
             self._write(_layout_event())
@@ -86,22 +98,37 @@ class EventWriter:
         event = event_pb2.Event(step=self.offset + step)
         with self._lock:
             for tag, value in values.items():
-                is_new = event.step > self._last.get(tag, -1)
+                is_new = event.step > self._last.get(tag, self.offset or -1)
                 if is_new and value is not None and math.isfinite(value):
                     self._last[tag] = event.step
                     event.summary.value.add(tag=tag, simple_value=value)
+                    if tag == SLOWEST_TAG:
+                        self._slowest = max(self._slowest, (value, event.step))
             if event.summary.value:
                 self._write(event)
 
     def report(self, step: int, report: Mapping[str, Any]) -> None:
         """Logs a `Report.to_dict()`. The dashboard shows the last one."""
-        metadata = summary_pb2.SummaryMetadata(data_class=summary_pb2.DATA_CLASS_TENSOR)
-        metadata.plugin_data.plugin_name = PLUGIN_NAME
         snapshot = json.dumps({"version": FORMAT_VERSION, "report": report}).encode()
-        event = _string_event(REPORT_TAG, snapshot, metadata)
+        event = _string_event(REPORT_TAG, snapshot, _plugin_metadata())
         with self._lock:
-            event.step = max(self.offset + step, self._last.get(REPORT_TAG, -1) + 1)
-            self._last[REPORT_TAG] = event.step
+            event.step = self.offset + step
+            self._write(event)
+
+    def status(self, status: Status) -> None:
+        """Logs what the run is doing, with this process and this file's steps filled in."""
+        with self._lock:
+            status = dataclasses.replace(
+                status,
+                step=self.offset + status.step,
+                first_step=self.offset,
+                slowest_ms=round(self._slowest[0], 3),
+                slowest_step=self._slowest[1],
+                machine=self._machine,
+                pid=os.getpid(),
+            )
+            event = _string_event(STATUS_TAG, status.encode(), _plugin_metadata())
+            event.step = status.step
             self._write(event)
 
     def close(self) -> None:
@@ -110,42 +137,24 @@ class EventWriter:
 
     def _write(self, event: Any) -> None:
         event.wall_time = time.time()
-        data = event.SerializeToString()
-        length = struct.pack("<Q", len(data))
-        record = length + _checksum(length) + data + _checksum(data)
+        record = records.encode(event)
         while record:
             record = record[self._file.write(record) :]
-
-
-def _checksum(data: bytes) -> bytes:
-    """The masked CRC-32C of the TFRecord format."""
-    crc = google_crc32c.value(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def _last_steps(path: Path) -> Iterator[int]:
     """The steps of the whole records near the end of a file, which a crash may have cut short."""
     with path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-        tail = file.read()
-    at = 0
-    while at + 16 <= len(tail):
-        (length,) = struct.unpack_from("<Q", tail, at)
-        start, end = at + 12, at + 12 + length
-        if (
-            end + 4 <= len(tail)
-            and tail[at + 8 : start] == _checksum(tail[at : at + 8])
-            and tail[end : end + 4] == _checksum(tail[start:end])
-        ):
-            event = event_pb2.Event.FromString(tail[start:end])
-            if (
-                event.HasField("summary")
-                and event.summary.value[0].tag != custom_scalar.CONFIG_SUMMARY_TAG
-            ):
+        for event, _ in records.read_events(file):
+            if any(value.tag != custom_scalar.CONFIG_SUMMARY_TAG for value in event.summary.value):
                 yield event.step
-            at = end + 4
-        else:
-            at += 1
+
+
+def _plugin_metadata() -> Any:
+    metadata = summary_pb2.SummaryMetadata(data_class=summary_pb2.DATA_CLASS_TENSOR)
+    metadata.plugin_data.plugin_name = PLUGIN_NAME
+    return metadata
 
 
 def _string_event(tag: str, content: bytes, metadata: Any) -> Any:
