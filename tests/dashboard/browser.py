@@ -12,6 +12,7 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+from urllib.parse import quote
 
 import psutil
 
@@ -94,7 +95,47 @@ def chromium():
         browser.close()
 
 
-def open_tab(page, url):
-    """Goes to the Throughput tab and returns its frame."""
-    page.goto(f"{url}#tfthroughput", wait_until="commit")
+def names(url):
+    """The runs that TensorBoard has found so far."""
+    return get_json(f"{url}data/plugin/tfthroughput/data")["names"]
+
+
+def fragment(run=None, compare=None, zoom=None):
+    view = {"run": run, "compare": compare, "zoom": zoom}
+    parts = (f"&throughput.{key}={quote(value)}" for key, value in view.items() if value)
+    return f"#tfthroughput{''.join(parts)}"
+
+
+def frame_of(page):
     return page.wait_for_selector("iframe[src*='tfthroughput']").content_frame()
+
+
+def open_tab(page, url, *view):
+    """Goes to the Throughput tab and returns its frame."""
+    page.goto(f"{url}{fragment(*view)}", wait_until="commit")
+    return frame_of(page)
+
+
+def plot(scope, chart="step"):
+    """The first such chart in a frame or a run's column, once Plotly has drawn it."""
+    node = scope.locator(f"figure.{chart} .plot").first
+    node.locator(".trace").first.wait_for(state="attached")
+    return node
+
+
+def traces(scope, chart="step"):
+    script = "node => Object.fromEntries(node.data.map(t => [t.name, [t.x, t.y]]))"
+    return plot(scope, chart).evaluate(script)
+
+
+def axis(scope, name, chart="step"):
+    return plot(scope, chart).evaluate(f"node => node.layout.{name}axis.range")
+
+
+def point_at(page, scope, step, chart="step", moves=1):
+    """Moves the mouse to a step of a chart."""
+    plot(scope, chart).scroll_into_view_if_needed()
+    box = plot(scope, chart).locator(".nsewdrag").bounding_box()
+    first, last = axis(scope, "x", chart)
+    x = box["x"] + box["width"] * (step - first) / (last - first)
+    page.mouse.move(x, box["y"] + box["height"] / 2, steps=moves)

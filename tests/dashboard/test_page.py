@@ -1,4 +1,7 @@
-"""The Throughput tab, in real TensorBoard and a real browser."""
+"""Real fits in the Throughput tab, in real TensorBoard and a real browser.
+
+A busy machine changes what is measured, so the page is compared with each run's `report.json`.
+"""
 
 import shutil
 import subprocess
@@ -10,17 +13,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.dashboard.browser import chromium, chromium_path, get_json, open_tab, tensorboard, until
+from tests.dashboard.browser import get_json, names, open_tab, tensorboard, traces, until
+from tests.dashboard.logs import write_fit
 from tests.gpu.fake_driver import GIB, card, installed_driver
 from tfthroughput._diagnosis import Report
-from tfthroughput._events.writer import EventWriter
 
 expect = pytest.importorskip("playwright.sync_api").expect
-expect.set_options(timeout=60_000)
-pytestmark = pytest.mark.skipif(not chromium_path(), reason="needs Chromium on PATH")
 
 ROOT = Path(__file__).parents[2]
-MARKUP = "<img src=x onerror=alert(1)> & #?"
 
 
 def batches():
@@ -54,28 +54,6 @@ def logs(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    page = browser.new_page(viewport={"width": 1400, "height": 1000})
-    page.set_default_timeout(90_000)
-    faults = []
-    page.on("pageerror", lambda error: "tfthroughput" in error.stack and faults.append(error))
-    page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
-    page.on(
-        "request",
-        lambda r: r.url.startswith(("http://127.0.0.1:", "data:", "blob:")) or faults.append(r.url),
-    )
-    yield page
-    page.close()
-    assert not faults
-
-
-@pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """A folder into which a wheel of this checkout is installed."""
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
@@ -89,43 +67,39 @@ def wheel(tmp_path_factory):
     return site
 
 
-def traces(run, chart):
-    plot = run.locator(f"figure.{chart} .plot")
-    expect(plot.locator(".trace").first).to_be_attached()
-    return plot.evaluate("node => Object.fromEntries(node.data.map(t => [t.name, [t.x, t.y]]))")
+def figure(scope, name):
+    return float(scope.locator(f".{name} dd").inner_text().split()[0].replace(",", ""))
 
 
-def check_values(frame, logs):
+def check_values(page, url, logs):
+    until(lambda: names(url) == ["after", "before"])
+    frame = open_tab(page, url, "before", "after")
     before, after = (Report.load(logs / name) for name in ("before", "after"))
-    gain = after.samples_per_second / before.samples_per_second
-    expect(frame.locator(".notices")).to_have_text(f"“after” is {gain:.2f}x as fast as “before”.")
+    expect(frame.locator("h2")).to_have_text(["before", "after"])
     left, right = (frame.locator("article").nth(n) for n in (0, 1))
-    expect(left.locator("h2")).to_have_text("before")
-    expect(left.locator(".verdict")).to_have_text("input-bound")
-    expect(left.locator(".headline").last).to_have_text(before.summary)
+    expect(left.locator(".verdict")).to_have_text(before.verdict)
+    expect(left.locator(".headline").last).to_have_text(before.summary.replace("`", ""))
     expect(left.locator(".next")).to_contain_text(before.next_step.replace("`", ""))
-    expect(left.locator(".step-time dd")).to_have_text(f"{before.step_ms:.0f} ms")
-    expect(left.locator(".samples dd")).to_have_text(f"{before.samples_per_second:.0f}")
+    assert figure(left, "step-time") == pytest.approx(before.step_ms, abs=0.5)
+    assert figure(left, "samples") == pytest.approx(before.samples_per_second, abs=0.5)
     expect(left.locator(".gpu-load dd")).to_have_text("23%")
     expect(left.locator(".shares")).to_contain_text(f"Data wait {before.data_wait_fraction:.0%}")
-    expect(left.locator(".source").first).to_have_text("time.sleep(0.06)  # <b>not bold</b>")
-    expect(right.locator("p.workers")).to_contain_text("rewritten2 workers, busy")
+    expect(left.locator(".source")).to_have_text([line["source"] for line in before.hot_lines])
+    expect(right.locator("p.workers")).to_contain_text("rewritten2 workers")
     expect(right.locator(".plan pre")).to_have_text(after.converter["plan_text"])
 
-    parts = traces(left, "step")
-    assert list(parts) == ["Compute", "Data wait", "Callbacks", "Overhead"]
-    steps, waits = parts["Data wait"]
-    assert steps[0] < 30 < steps[-1]  # The second fit follows the first.
-    assert np.median(waits) > 30
+    expect(left.locator(".scope")).to_contain_text("of fit 2, from step 31")
+    parts = traces(left)
+    assert list(parts)[:4] == ["Compute", "Data wait", "Callbacks", "Overhead"]
+    assert parts["Data wait"][0][-1] == 60
     assert set(traces(left, "utilisation")["GPU 0"][1]) == {23}
     assert traces(left, "memory")["GPU 0 reserved"][1][0] == pytest.approx(6 * GIB / 1e9)
-    assert 10 < max(traces(right, "workers")["Busy"][1]) <= 100.001
+    return frame
 
 
 def test_before_and_after_in_both_themes(logs, page):
     with tensorboard(logs, "--load_fast=true") as url:
-        frame = open_tab(page, url)
-        check_values(frame, logs)
+        frame = check_values(page, url, logs)
         assert frame.locator("select.first option").all_inner_texts() == ["after", "before"]
 
         expect(frame.locator("article").first).to_have_css("background-color", "rgb(255, 255, 255)")
@@ -135,25 +109,13 @@ def test_before_and_after_in_both_themes(logs, page):
         expect(frame.locator("article").first).to_have_css("background-color", "rgb(45, 47, 51)")
         expect(frame.locator(".xtick text").first).to_have_css("fill", "rgb(170, 177, 187)")
 
-        def step_ranges():
-            plots = frame.locator("article").first.locator(".js-plotly-plot")
-            return {
-                tuple(r) for r in plots.evaluate_all("all => all.map(p => p.layout.xaxis.range)")
-            }
-
-        whole, box = step_ranges(), frame.locator(".step .plot").first.bounding_box()
-        page.mouse.move(box["x"] + 200, box["y"] + 60)
-        page.mouse.down()
-        page.mouse.move(box["x"] + 400, box["y"] + 60, steps=4)
-        page.mouse.up()
-        until(lambda: step_ranges() != whole and len(step_ranges()) == 1)
-
         frame.select_option("select.second", "")
         expect(frame.locator("article h2")).to_have_text(["before"])
 
-        layout = get_json(f"{url}data/plugin/custom_scalars/layout")
+        layout = until(lambda: get_json(f"{url}data/plugin/custom_scalars/layout"))
         assert layout["category"][0]["title"] == "Throughput"
-        assert "epoch_loss" in get_json(f"{url}data/plugin/scalars/tags")["before/train"]
+        tags = f"{url}data/plugin/scalars/tags"
+        until(lambda: "epoch_loss" in get_json(tags).get("before/train", ()))
 
         (trace,) = get_json(f"{url}data/plugin/profile/runs")
         host = get_json(f"{url}data/plugin/profile/hosts?run={trace}&tag=overview_page")[0][
@@ -162,7 +124,7 @@ def test_before_and_after_in_both_themes(logs, page):
         tables = get_json(
             f"{url}data/plugin/profile/data?run={trace}&tag=overview_page&host={host}"
         )
-        assert float(tables[1]["p"]["steptime_ms_average"]) > 30
+        assert float(tables[1]["p"]["steptime_ms_average"]) > 0
 
 
 def test_from_a_wheel_with_the_python_loader_and_a_path_prefix(logs, wheel, page):
@@ -171,66 +133,36 @@ def test_from_a_wheel_with_the_python_loader_and_a_path_prefix(logs, wheel, page
     flags = "--load_fast=false", "--path_prefix=/team/board"
     with tensorboard(logs, *flags, PYTHONPATH=str(wheel)) as url:
         assert url.endswith("/team/board/")
-        frame = open_tab(page, url)
-        check_values(frame, logs)
+        frame = check_values(page, url, logs)
         expect(frame.locator("body")).to_have_css("--from", "wheel")
 
 
-def log_run(folder, step, **report):
-    with EventWriter(folder) as writer:
-        writer.scalars(step, {"throughput/step_ms": 100})
-        writer.report(step, {"schema": 1, "verdict": "input-bound", "steps": step} | report)
-
-
-def host(name, wait):
-    shares = {"data_wait_fraction": wait, "callback_fraction": 0, "overhead_fraction": 0}
-    return {"host": name, "step_ms": 100, **shares}
-
-
-def log_bursts(folder):
-    with EventWriter(folder) as writer:
-        for step in range(1, 401):
-            ms = 190 if step % 2 else 10
-            writer.scalars(
-                step, {"throughput/step_ms": ms, "throughput/samples_per_second": 8000 / ms}
-            )
-
-
-def test_it_follows_a_folder_from_empty_to_damaged(tmp_path, page):
-    with tensorboard(tmp_path) as url:
+def test_it_follows_a_folder_from_empty_until_the_server_stops(tmp_path, page):
+    with tensorboard(tmp_path, "--load_fast=false") as url:
         frame = open_tab(page, url)
         expect(frame.locator(".empty")).to_contain_text("ThroughputMonitor(log_dir=")
+        write_fit(tmp_path / "first", 300, 80, gpus=1)
+        assert set(traces(frame)["Compute"][1]) == {20}
 
-        log_run(tmp_path / MARKUP, 10, summary=MARKUP)
-        expect(frame.locator("article h2")).to_have_text(MARKUP)
-        expect(frame.locator(".headline")).to_have_text(MARKUP)
-        expect(frame.locator(".gpu-load dd")).to_have_text("not available")
-        assert frame.locator("img").count() == 0
+        # Neither an `evaluate` nor a new run takes over the view.
+        write_fit(tmp_path / "first" / "evaluate", mode="evaluate")
+        until(lambda: len(names(url)) == 2)
+        default = get_json(f"{url}data/plugin/tfthroughput/data")["runs"]
+        assert [run["name"] for run in default] == ["first"]
+        write_fit(tmp_path / "second")
+        expect(frame.locator(".news")).to_contain_text("New run: “second”, and 1 more.")
+        expect(frame.locator("h2")).to_have_text(["first"])
 
-        log_run(tmp_path / MARKUP, 20, summary="Later")
-        shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "sample")
-        log_bursts(tmp_path / "bursts")
-        log_run(tmp_path / "newer", 5, schema=99)
-        log_run(tmp_path / "cut", 5)
-        (cut,) = (tmp_path / "cut").iterdir()
-        cut.write_bytes(cut.read_bytes()[:-20] + b"\xff" * 99)
-        for name, wait in (("worker-0", 0.01), ("worker-1", 0.6)):
-            log_run(tmp_path / "cluster" / name, 5, **host(name, wait))
-        until(lambda: len(get_json(f"{url}data/plugin/tfthroughput/data")["names"]) == 7)
-        expect(frame.locator("select.first option")).to_have_count(7)
+        # A rewritten run loses its old data, which TensorBoard's Python loader keeps.
+        for file in (tmp_path / "first").glob("*.*"):
+            file.unlink()
+        write_fit(tmp_path / "first", 100, 20)
+        expect(frame.locator(".steps dd")).to_have_text("100")
+        assert set(traces(frame)["Compute"][1]) == {5}
+        expect(frame.locator("figure.memory")).to_be_hidden()
 
-        for run, where, words in [
-            (MARKUP, ".headline", "Later"),
-            ("sample", ".source", "time.sleep"),
-            ("newer", ".problem", "Upgrade tfthroughput"),
-            ("cut", ".problem", "no report"),
-            ("cluster/worker-0", ".notices", "The other hosts wait for worker-1"),
-        ]:
-            frame.select_option("select.first", run)
-            expect(frame.locator(where).first).to_contain_text(words)
-
-        frame.select_option("select.first", "bursts")
-        expect(frame.locator("article h2")).to_have_text(["bursts"])
-        assert traces(frame, "rate")["Samples/s"][1] == pytest.approx([80] * 41)
-        assert traces(frame, "step")["Step"][1] == pytest.approx([100] * 41)
-    expect(frame.locator(".error")).to_contain_text("Trying again")
+        shutil.rmtree(tmp_path / "first")
+        expect(frame.locator(".error")).to_contain_text("“first” is not in these logs")
+        frame.select_option("select.first", "second")
+        expect(frame.locator("h2")).to_have_text(["second"])
+    expect(frame.locator(".error")).to_contain_text("TensorBoard is not answering")

@@ -2,19 +2,16 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from werkzeug.test import Client
 
-from tfthroughput.dashboard import data
+from tfthroughput.dashboard import plugin, run_data
 from tfthroughput.dashboard.plugin import ThroughputPlugin
 
 
 def get(route, **options):
-    plugin = ThroughputPlugin(SimpleNamespace(data_provider=None))
-    return Client(plugin.get_plugin_apps()[route]).get(
-        f"/data/plugin/tfthroughput{route}", **options
-    )
+    tab = ThroughputPlugin(SimpleNamespace(data_provider=None, flags=None))
+    return Client(tab.get_plugin_apps()[route]).get(f"/data/plugin/tfthroughput{route}", **options)
 
 
 def test_tensorboard_loads_none_of_our_dependencies_as_it_starts():
@@ -39,6 +36,11 @@ def test_the_chart_library_is_sent_once():
     assert get("/plotly.js", headers={"If-None-Match": first.headers["ETag"]}).status_code == 304
 
 
+def test_a_missing_chart_library_is_told_from_a_failed_download(monkeypatch):
+    monkeypatch.setattr(plugin, "plotly_script", lambda: None)
+    assert get("/plotly.js").json["missing"]
+
+
 @pytest.mark.parametrize(
     ("snapshot", "words"),
     [
@@ -47,9 +49,8 @@ def test_the_chart_library_is_sent_once():
         (b'{"version": 1', "damaged"),
         (b"\xff", "damaged"),
         (b"[]", "damaged"),
-        (7.0, "damaged"),
-        ([b"1", b"2"], "damaged"),
+        (b"", "damaged"),
     ],
 )
 def test_a_bad_snapshot_is_explained(snapshot, words):
-    assert words in data._decode(np.array(snapshot, dtype=object))
+    assert words in run_data.decode_report(snapshot)

@@ -4,9 +4,9 @@ An error while TensorBoard imports a plugin stops TensorBoard. So this module im
 TensorBoard itself needs, and the rest of the package loads inside a request.
 """
 
-import importlib.util
 import json
-import logging
+import math
+import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ from tensorboard.plugins import base_plugin
 from werkzeug.wrappers import Request, Response
 
 from tfthroughput._events import PLUGIN_NAME
+from tfthroughput._util.log import logger
+from tfthroughput.dashboard.assets import STATIC, plotly_script
 
-_STATIC = Path(__file__).with_name("static")
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
 
 Application = Callable[[dict[str, Any], Any], Iterable[bytes]]
@@ -27,6 +28,8 @@ class ThroughputPlugin(base_plugin.TBPlugin):
 
     def __init__(self, context: Any) -> None:
         self._context = context
+        self._folders: Any = None
+        self._lock = threading.Lock()
 
     def is_active(self) -> bool:
         """Always: without logs, the tab says how to make some."""
@@ -38,23 +41,28 @@ class ThroughputPlugin(base_plugin.TBPlugin):
         )
 
     def get_plugin_apps(self) -> dict[str, Application]:
-        routes = {f"/{path.name}": _static for path in _STATIC.glob("*") if path.suffix in _TYPES}
+        routes = {f"/{path.name}": _static for path in STATIC.glob("*") if path.suffix in _TYPES}
         handlers = {**routes, "/plotly.js": _plotly, "/data": self._data}
         return {route: _application(handler) for route, handler in handlers.items()}
 
     def _data(self, request: Request) -> Response:
-        from tfthroughput.dashboard import data
+        """Answers `?run=NAME&run=OTHER&from=STEP&to=STEP`, of which each part is optional."""
+        from tfthroughput.dashboard import data, logs
 
-        logs = data.Logs(self._context.data_provider, request.environ)
-        return _json(data.page_data(logs, request.args.getlist("run")))
+        source = logs.TensorBoardLogs(self._context.data_provider, request.environ)
+        first, last = (request.args.get(end, math.nan, type=float) for end in ("from", "to"))
+        zoom = (first, last) if 0 < last - first < math.inf else None
+        with self._lock:
+            self._folders = self._folders or logs.LocalFolders(self._context.flags)
+            return _json(data.page_data(source, self._folders, request.args.getlist("run"), zoom))
 
 
 def _application(handler: Callable[[Request], Response]) -> Application:
     def serve(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         try:
             response = handler(Request(environ))
-        except Exception as error:
-            logging.getLogger(__name__).exception("The Throughput tab could not answer.")
+        except Exception as error:  # Whatever it is, the page shows it and asks again.
+            logger.exception("The Throughput tab could not answer.")
             response = _json({"error": f"{type(error).__name__}: {error}"}, status=500)
         response.headers["X-Content-Type-Options"] = "nosniff"
         response.headers["Cache-Control"] = "no-cache"
@@ -74,12 +82,10 @@ def _file(path: Path, request: Request) -> Response:
 
 
 def _static(request: Request) -> Response:
-    return _file(_STATIC / request.path.rpartition("/")[2], request)
+    return _file(STATIC / request.path.rpartition("/")[2], request)
 
 
 def _plotly(request: Request) -> Response:
-    """The chart library, from the `plotly` package, so that the page needs no network."""
-    spec = importlib.util.find_spec("plotly")
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError("Run `pip install plotly`.")
-    return _file(Path(spec.origin).parent / "package_data" / "plotly.min.js", request)
+    if script := plotly_script():
+        return _file(script, request)
+    return _json({"error": "plotly is not installed where TensorBoard runs", "missing": True}, 404)

@@ -1,7 +1,7 @@
 """Sets reports side by side, for the dashboard and the command line alike."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tfthroughput._diagnosis import Report, Straggler, find_straggler
@@ -45,3 +45,28 @@ def host_groups(reports: Mapping[str, Report]) -> dict[str, list[Report]]:
 
 def stragglers(reports: Mapping[str, Report]) -> list[Straggler]:
     return [late for group in host_groups(reports).values() if (late := find_straggler(group))]
+
+
+def comparison(reports: Mapping[str, Report]) -> str | None:
+    """Says which of two runs is faster, in whichever order they come.
+
+    `None` if they cannot be compared: different jobs, hosts of one run, or too few steps.
+    """
+    jobs = {"fit" if report.mode == "watch" else report.mode for report in reports.values()}
+    if len(reports) != 2 or len(jobs) != 1 or host_groups(reports):
+        return None
+    slower, faster = reports
+    if not (gain := speedup(reports[slower], reports[faster])):
+        return None
+    if gain.ratio < 1:
+        slower, faster, gain = faster, slower, Speedup(1 / gain.ratio, gain.basis)
+    if round(gain.ratio, 2) == 1:
+        return "The two runs are equally fast."
+    return gain.sentence(f"“{slower}”", f"“{faster}”")
+
+
+def default_choice(names: Sequence[str]) -> list[str]:
+    """Of runs from oldest to newest, the newest that trains. Two are taken for before and after."""
+    training = [name for name in names if not {"evaluate", "predict"} & set(name.split("/")[-2:])]
+    names = training or names
+    return list(names if len(names) == 2 else names[-1:])

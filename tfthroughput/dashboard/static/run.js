@@ -1,42 +1,86 @@
-// One run's column: verdict, next step, figures, evidence, charts and the converter's plan.
+// One run's column: state, verdict, next step, figures, evidence, charts and the converter's plan.
 
-import { Charts, PARTS } from "./charts.js";
-import { bar, element, fill, number, percent, prose } from "./dom.js";
+import { PARTS } from "./chart_models.js";
+import { Charts } from "./charts.js";
+import { bar, count, element, number, percent, prose, Slot } from "./dom.js";
+import { pipeline } from "./stages.js";
 
 export class RunView {
-  #summary = element("section.summary");
-  #evidence = element("section.evidence");
-  #plan = element("section.plan");
-  #shown = null;
-  charts = new Charts();
-  node = element(
-    "article",
-    this.#summary,
-    element("div.details", this.charts.node, this.#evidence, this.#plan),
-  );
+  #title = new Slot("header");
+  #state = new Slot("div.state");
+  #summary = new Slot("div.report");
+  #evidence = new Slot("section.evidence");
+  #plan = new Slot("section.plan");
+  #charts;
 
-  update(run) {
-    // Rebuilding would drop the reader's text selection, so do it only for news.
-    const content = JSON.stringify([run.report, run.problem]);
-    if (content === this.#shown) return;
-    this.#shown = content;
-    fill(this.#summary, summary(run));
-    fill(this.#evidence, run.report && evidence(run));
-    fill(this.#plan, run.report?.converter && plan(run.report.converter));
+  constructor(actions) {
+    this.#charts = new Charts(actions);
+    this.node = element(
+      "article",
+      element("section.summary", this.#title.node, this.#state.node, this.#summary.node),
+      element("div.details", this.#charts.node, this.#evidence.node, this.#plan.node),
+    );
+  }
+
+  draw(run, charts, pageState) {
+    const { name, report, problem } = run;
+    const state = pageState.failure ? outdated(run.state) : run.state;
+    this.node.dataset.state = state.name;
+    this.#title.show([name, report?.verdict, state.name], () => title(run, state));
+    this.#state.show(state, () => stateLines(state));
+    this.#summary.show([report, problem, scope(run)], () => summary(run));
+    this.#evidence.show(report, () => report && evidence(run));
+    this.#plan.show(report?.converter ?? null, () => report?.converter && plan(report.converter));
+    this.#charts.draw(charts, pageState);
+  }
+
+  dispose() {
+    this.#charts.dispose();
   }
 }
 
-function summary({ name, report, headline, problem }) {
-  const title = element("h2", name === "." ? "The log folder itself" : name);
+/** Without the server, nobody knows whether a run is still going. */
+const outdated = (state) =>
+  ["live", "stalled"].includes(state.name)
+    ? { ...state, name: "unknown", message: `When last heard of: ${state.message}` }
+    : state;
+
+function title({ name, report }, state) {
+  // A verdict on the steps so far must not pass for the state of a run that has stopped.
+  const isPast = ["stalled", "dead"].includes(state.name);
+  return [
+    element("h2", name === "." ? "The log folder itself" : name),
+    report && !isPast && element("span.verdict", report.verdict),
+    element("span.state-name", state.name === "unknown" ? "state unknown" : state.name),
+  ];
+}
+
+const stateLines = ({ name, message, place, source }) => [
+  element("p", message),
+  place && element("p", element("span.place", place), " ", element("code", source)),
+  ["stalled", "dead"].includes(name) && element("p.note", "The figures below are of the steps before that."),
+];
+
+/** Which steps the report is about, if the folder holds several fits. */
+function scope({ fit_starts: starts, reported_fit: fit }) {
+  if (starts.length < 2 || fit == null) return null;
+  return (
+    `This folder holds ${starts.length} fits. The verdict and figures are of fit ${fit + 1}, ` +
+    `from step ${count(starts[fit] + 1)}. The charts show the rest faded.`
+  );
+}
+
+function summary(run) {
+  const { report, headline, problem } = run;
   if (!report) {
     const none = "This run has no report. ThroughputMonitor writes one after a few steps.";
-    return [title, element("p.problem", problem ?? none)];
+    return element("p.problem", problem ?? none);
   }
   return [
-    element("header", title, element("span.verdict", report.verdict)),
     headline.map((sentence) => element("p.headline", prose(sentence))),
+    scope(run) && element("p.note.scope", scope(run)),
     hotLines(report),
-    report.converter && workers(report.converter),
+    pipeline(report),
     report.next_step && element("p.next", element("b", "Next "), prose(report.next_step)),
     element("div.spacer"),
     figures(report),
@@ -59,7 +103,7 @@ function figures(report) {
     figure("step-time", "Step time", report.step_ms, (ms) => `${number(ms)} ms`),
     figure("samples", "Samples per second", report.samples_per_second, number),
     figure("gpu-load", "GPU utilisation", load, percent),
-    figure("steps", "Steps", report.steps, (steps) => steps.toLocaleString("en")),
+    figure("steps", "Steps", report.steps, count),
   );
 }
 
@@ -93,30 +137,17 @@ function hotLines({ hot_lines: lines, source_cpu_fraction: cpu }) {
   return element(
     "div",
     element("div.caption", element("h3", "The loader’s slowest lines"), element("span.legend", kind)),
-    element("table.hot-lines", element("tbody", lines.map(hotLine))),
+    element("ol.hot-lines", lines.map(hotLine)),
   );
 }
 
 function hotLine({ share, place, file, source }) {
-  const where = element("td.place", place);
-  const code = element("td.source", element("code", source));
-  where.title = file;
-  code.title = source;
   return element(
-    "tr",
-    element("td.share", percent(share)),
-    element("td.meter", element("div", bar(share, "data_wait"))),
-    where,
-    code,
-  );
-}
-
-function workers({ strategy, workers: count, busy_fraction: busy }) {
-  const load = busy == null ? "" : `, busy ${percent(busy)} of the time`;
-  return element(
-    "p.workers",
-    element("span.code", `to_tf_dataset: ${strategy}`),
-    `${count} worker${count === 1 ? "" : "s"}${load}.`,
+    "li",
+    element("b.share", percent(share)),
+    element("span.meter", bar(share, "data_wait")),
+    Object.assign(element("span.place", place), { title: file }),
+    element("code.source", source),
   );
 }
 
