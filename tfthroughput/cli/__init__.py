@@ -79,6 +79,9 @@ def _parser() -> argparse.ArgumentParser:
         "Of several hosts, it names the one that the others wait for.",
     )
     report.add_argument("logs", type=Path, metavar="LOGDIR", help="a log folder or a report.json")
+    report.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write the dashboard as one file to share"
+    )
 
     compare = add("compare", "say how much faster run B is than run A", "By samples per second.")
     compare.add_argument("a", type=Path, metavar="A", help="the log folder or report.json before")
@@ -141,7 +144,7 @@ def _dispatch(options: argparse.Namespace) -> int:
     from tfthroughput.cli import reports
 
     if options.command == "report":
-        return reports.report(options.logs, options.json)
+        return reports.report(options.logs, options.json, options.html)
     return reports.compare(options.a, options.b, options.fail_below, options.json)
 
 

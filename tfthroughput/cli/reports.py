@@ -38,10 +38,32 @@ def _load(path: Path) -> tuple[dict[str, Report], list[str]]:
     return reports, errors
 
 
-def report(path: Path, as_json: bool) -> int:
+def _write_html(path: Path, reports: dict[str, Report], file: Path) -> None:
+    from tfthroughput.dashboard import export
+
+    if len(reports) > export.MAX_RUNS:
+        raise output.CommandError(
+            f"{path} holds {len(reports)} runs, and one page takes up to {export.MAX_RUNS}. "
+            "Name a folder inside it."
+        )
+    if file.name == REPORT_FILE or "tfevents" in file.name or file.resolve() == path.resolve():
+        raise output.CommandError(f"--html would overwrite the log {file}. Try --html report.html")
+    try:
+        export.save(path if path.is_dir() else path.parent, reports, file, events=path.is_dir())
+    except OSError as error:
+        raise output.CommandError(
+            f"Cannot make {file}: {error.strerror} ({error.filename}). --html takes the name of "
+            "a file that you can write, such as report.html."
+        ) from None
+    output.say(f"Wrote {file}. It shows your source lines and their paths.", sys.stderr)
+
+
+def report(path: Path, as_json: bool, html: Path | None = None) -> int:
     reports, errors = _load(path)
     if not reports:
         raise output.CommandError("\n".join(errors))
+    if html:
+        _write_html(path, reports, html.expanduser())
     late, alone = runs.stragglers(reports), len(reports) == 1 and not errors
     if as_json and alone:
         output.say_json(next(iter(reports.values())).to_dict())

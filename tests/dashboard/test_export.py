@@ -1,0 +1,64 @@
+"""`tfthroughput report --html`."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.dashboard.browser import axis, traces, until
+from tests.dashboard.logs import HOT_LINES, write_fit
+from tfthroughput.cli import main
+from tfthroughput.dashboard import export
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+MARKUP = "</script><!--<script></noscript><img src=x onerror=alert(1)> {title}"
+
+
+def test_the_file_stands_alone_and_shows_what_the_tab_does(tmp_path, page):
+    logs, file = tmp_path / "my logs", tmp_path / "new" / "bug report.html"
+    write_fit(logs / "before", 600, 50, stalls={412: 3000}, hot_lines=HOT_LINES, summary=MARKUP)
+    write_fit(logs / "after", 600, 20)
+    write_fit(logs / "after" / "evaluate", mode="evaluate")
+    assert main(["report", str(logs), "--html", str(file)]) == 0
+    shutil.rmtree(logs)
+
+    page.goto(file.as_uri())
+    expect(page.locator("h2")).to_have_text(["before", "after"])
+    expect(page.locator(".notices")).to_have_text("“after” is 2.50x as fast as “before”.")
+    expect(page.locator(".headline").first).to_have_text(MARKUP)
+    assert page.locator("img").count() == 0
+    page.get_by_role("button", name="3,000 ms at step 412").click()
+    until(lambda: axis(page, "x") == [392, 432])
+    assert page.evaluate("location.hash").endswith("zoom=392-432")
+    page.select_option("select.second", "after/evaluate")
+    expect(page.locator("h2")).to_have_text(["before", "after/evaluate"])
+    expect(page.locator(".notices")).to_have_text("")
+
+
+def test_a_report_alone_is_charted_from_its_timeline(tmp_path, page):
+    sample = Path(__file__).parents[1] / "diagnosis" / "report-1.json"
+    assert main(["report", str(sample), "--html", str(tmp_path / "a.html")]) == 0
+    page.goto((tmp_path / "a.html").as_uri())
+    expect(page.locator(".source").first).to_have_text("x = rgb_to_hsv(np.array(image) / 255.)")
+    expect(page.locator(".finding")).to_contain_text("Full is not busy")
+    assert set(traces(page)["Data wait"][1]) == {1178}
+
+
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [("run/report.json", "would overwrite"), ("run", "Is a directory")],
+)
+def test_a_bad_target_is_refused_and_the_logs_are_kept(tmp_path, capsys, target, words):
+    write_fit(tmp_path / "run")
+    before = (tmp_path / "run" / "report.json").read_bytes()
+    assert main(["report", str(tmp_path), "--html", str(tmp_path / target)]) == 2
+    assert words in capsys.readouterr().err
+    assert (tmp_path / "run" / "report.json").read_bytes() == before
+
+
+def test_too_many_runs_are_refused(tmp_path, capsys):
+    for n in range(export.MAX_RUNS + 1):
+        write_fit(tmp_path / str(n), 10)
+    assert main(["report", str(tmp_path), "--html", str(tmp_path / "a.html")]) == 2
+    assert "Name a folder inside it" in capsys.readouterr().err
