@@ -79,6 +79,7 @@ int nvmlDeviceGetClockInfo(Handle h, int kind, unsigned *out) { return number(h,
 int nvmlDeviceGetMaxClockInfo(Handle h, int kind, unsigned *out) { return number(h, "max_clock", out); }
 int nvmlDeviceGetPowerUsage(Handle h, unsigned *out) { return number(h, "power_mw", out); }
 int nvmlDeviceGetEnforcedPowerLimit(Handle h, unsigned *out) { return number(h, "power_limit_mw", out); }
+int nvmlDeviceGetPowerManagementDefaultLimit(Handle h, unsigned *out) { return number(h, "default_limit_mw", out); }
 int nvmlDeviceGetTemperature(Handle h, int sensor, unsigned *out) { return number(h, "temperature", out); }
 int nvmlDeviceGetTemperatureV(Handle h, unsigned *out) {
     return setting("old_api") ? NO_FUNCTION : number(h, "temperature", out + 2);

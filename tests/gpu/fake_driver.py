@@ -72,6 +72,7 @@ class FakeDriver:
     def __init__(self):
         self.folder = _build()
         self.library = ctypes.CDLL(str(self.folder / "libnvidia-ml.so.1"))
+        ctypes.c_int.in_dll(self.library, "fake_references").value = 0
         self.set(card())
 
     @property

@@ -35,7 +35,9 @@ def hold_tensors(monkeypatch, peaks):
 
 
 def test_every_figure_arrives_in_its_unit(fake_driver):
-    fake_driver.set(card(reasons=0x44, processes={CALLER: 5 * GIB, 1: GIB}))
+    fake_driver.set(
+        card(reasons=0x44, processes={CALLER: 5 * GIB, 1: GIB}, default_limit_mw=400_000)
+    )
     gpus = sample()
     assert json.loads(json.dumps(asdict(gpus.summary()[0]))) == {
         "index": 0,
@@ -52,10 +54,12 @@ def test_every_figure_arrives_in_its_unit(fake_driver):
         "max_clock_mhz": 2000,
         "power_w": 250,
         "power_limit_w": 350,
+        "default_power_limit_w": 400,
         "temperature_c": 65,
         "throttle_fractions": {"power-cap": 1, "thermal": 1},
         "other_processes": 1,
         "other_memory_bytes": GIB,
+        "per_process_memory": True,
     }
     assert gpus.latest()[0].scalars()["gpu/0/utilization_percent"] == 80
     assert gpus.unavailable is None

@@ -57,6 +57,24 @@ def test_trouble_on_the_card(model, on_gpu, clock, code, state):
     assert list(codes(fit(model, w.generator(0), 4))) == [code]
 
 
+T4 = {"reasons": 0x4, "clock": 585, "max_clock": 1590, "power_limit_mw": 70_000}
+
+
+@pytest.mark.parametrize(
+    ("state", "found"),
+    [
+        (card(**T4), []),
+        (card(**T4, default_limit_mw=70_000), []),
+        (card(**T4, default_limit_mw=250_000), ["gpu-throttled"]),
+        (card(processes={CALLER: None, 1: None, 2: None, 3: None}), []),
+    ],
+    ids=["t4", "t4-at-its-default-limit", "lowered-limit", "windows-desktop"],
+)
+def test_what_is_normal_for_a_card_is_no_finding(model, on_gpu, state, found):
+    on_gpu.set(state)
+    assert list(codes(fit(model, w.generator(0), 4))) == found
+
+
 def test_only_the_recurrent_layers_that_miss_cudnn_are_named(on_gpu):
     slow = keras.layers.LSTM(2, recurrent_dropout=0.1, return_sequences=True, name="slow")
     fine = keras.layers.GRU(2, dropout=0.1, name="fine")

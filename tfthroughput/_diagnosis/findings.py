@@ -183,6 +183,13 @@ def no_prefetch(run: Measurements, limits: Thresholds) -> Finding | None:
     )
 
 
+def _least_normal_clock(card: "CardSummary", limits: Thresholds) -> float:
+    """A card at full load is meant to reach its power limit, and a low-power one slows far."""
+    limit, default = card.power_limit_w, card.default_power_limit_w
+    lowered = limit and default and limit < default
+    return limits.lowered_cap_clock_fraction if lowered else limits.capped_clock_fraction
+
+
 def gpu_throttled(run: Measurements, limits: Thresholds) -> Finding | None:
     causes = {
         "thermal": ("too hot", "Check the fans, the dust and the airflow."),
@@ -194,7 +201,7 @@ def gpu_throttled(run: Measurements, limits: Thresholds) -> Finding | None:
         clock = card.clock_mhz and card.max_clock_mhz and card.clock_mhz / card.max_clock_mhz
         for reason, (state, fix) in causes.items():
             fraction = (card.throttle_fractions or {}).get(reason, 0.0)
-            normal = reason == "power-cap" and (clock or 1) >= limits.capped_clock_fraction
+            normal = reason == "power-cap" and (clock or 1) >= _least_normal_clock(card, limits)
             if fraction < limits.throttled_fraction or normal:
                 continue
             message = (
@@ -210,6 +217,8 @@ def gpu_throttled(run: Measurements, limits: Thresholds) -> Finding | None:
 
 def gpu_shared(run: Measurements, limits: Thresholds) -> Finding | None:
     for card in _cards(run):
+        if card.per_process_memory is False:  # The desktop cannot be told from a training job.
+            continue
         held = card.other_memory_bytes
         if not card.other_processes or (held is not None and held < limits.neighbour_bytes):
             continue

@@ -29,7 +29,8 @@ class Thresholds:
     busy_percent: float = 50.0
     reserved_fraction: float = 0.7
     throttled_fraction: float = 0.25  # Of the samples.
-    capped_clock_fraction: float = 0.6  # At its power cap, a healthy card stays above this.
+    capped_clock_fraction: float = 0.3  # Of the top clock. A healthy T4 can fall to 0.37.
+    lowered_cap_clock_fraction: float = 0.6  # The same, under a limit that has been lowered.
     neighbour_bytes: int = 2**30  # A desktop holds less.
 
     few_workers: int = 4

@@ -11,6 +11,8 @@ from typing import Any
 
 import pynvml
 
+from tfthroughput._util.log import logger
+
 # Only the reasons that cost a busy card speed. The others mean idle, or clocks set on purpose.
 _THROTTLE_BITS = {"power-cap": 0x4, "hardware": 0x8, "thermal": 0x20 | 0x40, "power-brake": 0x80}
 
@@ -64,6 +66,7 @@ class Figures:
     max_clock_mhz: int | None = None
     power_w: float | None = None
     power_limit_w: float | None = None
+    default_power_limit_w: float | None = None
     temperature_c: int | None = None
     throttle_reasons: tuple[str, ...] | None = None
     processes: dict[int, int | None] | None = None
@@ -75,8 +78,8 @@ def _ask(names: str | tuple[str, ...], *args: Any) -> Any:
         if function := getattr(pynvml, name, None):
             try:
                 return function(*args)
-            except (pynvml.NVMLError, UnicodeDecodeError):
-                continue
+            except (pynvml.NVMLError, UnicodeDecodeError) as error:
+                logger.debug("The driver refused %s: %r", name, error)
     return None
 
 
@@ -172,6 +175,9 @@ class Nvml:
             max_clock_mhz=_ask("nvmlDeviceGetMaxClockInfo", physical, pynvml.NVML_CLOCK_SM),
             power_w=_watts(_ask("nvmlDeviceGetPowerUsage", physical)),
             power_limit_w=_watts(_ask("nvmlDeviceGetEnforcedPowerLimit", physical)),
+            default_power_limit_w=_watts(
+                _ask("nvmlDeviceGetPowerManagementDefaultLimit", physical)
+            ),
             temperature_c=_ask(
                 ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"),
                 physical,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tfthroughput._gpu import devices, frameworks
 from tfthroughput._gpu.nvml import Card, Figures, Nvml, NvmlUnavailable
+from tfthroughput._util.log import logger
 
 # A driver in trouble can block for ever, and training must not wait with it.
 _PATIENCE_S = 5.0
@@ -62,6 +63,8 @@ class CardSummary:
     Attributes:
         throttle_fractions: For each reason that was seen, the share of samples that had it. A
             healthy card at full load is often at its `power-cap`; look at `clock_mhz` too.
+        per_process_memory: Whether the driver says what each process holds. Where it does not, on
+            Windows and WSL2, `other_processes` counts the desktop's programs too.
     """
 
     index: int
@@ -78,10 +81,12 @@ class CardSummary:
     max_clock_mhz: float | None = None
     power_w: float | None = None
     power_limit_w: float | None = None
+    default_power_limit_w: float | None = None
     temperature_c: float | None = None
     throttle_fractions: dict[str, float] | None = None
     other_processes: int | None = None
     other_memory_bytes: int | None = None
+    per_process_memory: bool | None = None
 
 
 def _total(sizes: Collection[int | None]) -> int | None:
@@ -138,6 +143,7 @@ class _Totals:
 
     def add(self, reading: Reading) -> None:
         figures = reading.figures
+        sizes = [size is not None for size in (figures.processes or {}).values()]
         self._counts["samples"] += 1
         for name in ("utilization_percent", "clock_mhz", "power_w"):
             if (value := getattr(figures, name)) is not None:
@@ -150,9 +156,11 @@ class _Totals:
             "memory_in_use_bytes": reading.peak_in_use_bytes,
             "max_clock_mhz": figures.max_clock_mhz,
             "power_limit_w": figures.power_limit_w,
+            "default_power_limit_w": figures.default_power_limit_w,
             "temperature_c": figures.temperature_c,
             "other_processes": reading.other_processes,
             "other_memory_bytes": reading.other_memory_bytes,
+            "per_process_memory": any(sizes) if sizes else None,
         }.items():
             if value is not None:
                 self._peaks[name] = max(value, self._peaks.get(name, value))
@@ -207,13 +215,14 @@ class GpuSampler:
         if self._thread is None:
             self.reset()
             self._ready, self._stopping = threading.Event(), threading.Event()
-            self._thread = threading.Thread(
+            thread = threading.Thread(
                 target=self._run,
                 args=(self._ready, self._stopping),
                 name="tfthroughput-gpu",
                 daemon=True,
             )
-            self._thread.start()
+            thread.start()
+            self._thread = thread
 
     def wait(self, timeout_s: float = _PATIENCE_S) -> bool:
         """Waits for the first sample or for the reason that there is none; false on time-out."""
@@ -255,7 +264,8 @@ class GpuSampler:
                         return
         except NvmlUnavailable as error:
             self.unavailable = str(error)
-        except Exception as error:
+        except Exception as error:  # The thread's last resort: the report gives it as the reason.
+            logger.debug("Could not read the GPU", exc_info=True)
             self.unavailable = f"reading the GPU failed ({type(error).__name__}: {error})"
         finally:
             ready.set()
