@@ -19,7 +19,7 @@ if LEGACY:
 else:
     import keras
 
-BACKEND = "tensorflow" if LEGACY else keras.config.backend()
+BACKEND = keras.config.backend() if keras.__version__.startswith("3.") else "tensorflow"
 LABEL = f"{'tf_keras' if LEGACY else 'Keras'} {keras.__version__} on {BACKEND}"
 X, Y = np.ones((32, 8), "float32"), np.ones((32, 1), "float32")
 

@@ -21,6 +21,7 @@ from tfthroughput._gpu import causes, devices, frameworks
 from tfthroughput._gpu.nvml import Card, Nvml, NvmlUnavailable
 from tfthroughput._gpu.sampler import read_cards
 from tfthroughput._util import machine, usercode
+from tfthroughput._util.log import logger
 
 __all__ = ["Usage", "allow_growth", "find_batch_size", "set_limit", "usage"]
 
@@ -229,7 +230,7 @@ def _out_of_memory(try_step: Callable[[int], Any], size: int) -> str | None:
         if frameworks.has_started("jax"):  # It reports errors when a result is awaited.
             sys.modules["jax"].block_until_ready(result)
         return None
-    except Exception as error:
+    except Exception as error:  # Each framework has its own class for it; the rest go on up.
         names = {kind.__name__ for kind in type(error).__mro__}
         if not names & _OUT_OF_MEMORY_TYPES and not _OUT_OF_MEMORY_TEXT.search(str(error)):
             raise
@@ -293,7 +294,8 @@ def _cards() -> list[Card]:
     try:
         with Nvml() as nvml:
             return devices.cuda_cards(nvml.cards, os.environ)
-    except NvmlUnavailable:
+    except NvmlUnavailable as error:
+        logger.debug("Could not list the cards: %s", error)
         return []
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from benchmarks import monitor_workloads as w
 from tests.monitor import sources
 from tests.monitor.helpers import fit, fit_starved, watch_starved
 from tfthroughput import ThroughputMonitor
+from tfthroughput._monitor import frameworks
 
 
 def weights(*callbacks):
@@ -23,6 +25,12 @@ def weights(*callbacks):
         x, x[:, :1], epochs=2, shuffle=w.BACKEND != "torch", callbacks=list(callbacks), verbose=0
     )
     return [array.tolist() for array in model.get_weights()]
+
+
+def waits_for_the_device(model, steps):
+    with mock.patch.object(frameworks, "read_result") as read_result:
+        fit(model, w.generator(0), steps)
+    return read_result.call_count
 
 
 def main(folder):
@@ -47,6 +55,8 @@ def main(folder):
         report.save(folder / name)
     monitor = ThroughputMonitor(verbose=0)
     (folder / "weights.json").write_text(json.dumps([weights(), weights(monitor)]))
+    if w.LEGACY:
+        (folder / "waits").write_text(str(waits_for_the_device(w.model_of(), 300)))
 
 
 if __name__ == "__main__":

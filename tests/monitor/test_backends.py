@@ -58,3 +58,8 @@ def test_a_trace_is_recorded_where_the_backend_can(folder):
 def test_the_weights_are_the_same(folder):
     plain, monitored = json.loads((folder / "weights.json").read_text())
     assert plain == monitored
+
+
+@pytest.mark.parametrize("folder", ["tf_keras"], indirect=True)
+def test_keras_2_is_seldom_made_to_wait_for_the_device(folder):
+    assert int((folder / "waits").read_text()) < 60  # In 300 steps.

@@ -10,7 +10,7 @@ from tfthroughput._monitor import gil
 from tfthroughput._monitor.batches import Describer
 from tfthroughput._monitor.clock import StepClock, time_lost
 from tfthroughput._monitor.ledger import Ledger, Step
-from tfthroughput._monitor.loop import Loop
+from tfthroughput._monitor.loop import GraphFetch, Loop
 
 BATCH = (np.zeros((32, 8), "float32"), np.zeros(32, "int64"))
 
@@ -57,6 +57,23 @@ def test_a_fetch_that_overlaps_the_device_is_not_lost_time(fetch_s, depth):
     assert times.share(times.wait_s) == pytest.approx(1 - 0.010 / step_s, abs=0.01)
     assert times.per_step(times.total_s) == pytest.approx(step_s, rel=0.01)
     assert machine.time - 1 < 1.06 * 1000 * step_s  # Waiting at each step would take up to twice.
+
+
+@pytest.mark.parametrize("fetch_s", [0.0, 0.008, 0.0154, 0.04])
+def test_nor_is_one_that_is_made_inside_the_graph(fetch_s):
+    machine, fetches = Machine(1), []
+    loop, [batch] = machine.loop, Describer().one(BATCH)
+    loop.graph_fetches, loop.most_backlog = lambda: fetches[-30:], 24
+    for _ in range(1000):
+        machine.time += 1e-6
+        loop.call_begins()
+        fetches.append(GraphFetch(machine.time, machine.time + fetch_s, batch))
+        machine.wait_until(max(machine.time + fetch_s, machine.finishes[-2]))
+        machine.finishes.append(max(machine.time, machine.finishes[-1]) + 0.010)
+        loop.call_returned(machine.finishes[-1])
+        loop.step_ends()
+    times = loop.measurements().times
+    assert times.share(times.wait_s) == pytest.approx(1 - 0.010 / max(fetch_s, 0.010), abs=0.05)
 
 
 def test_a_queue_on_the_device_hides_an_occasional_slow_fetch():

@@ -15,6 +15,7 @@ from tests.monitor import sources
 from tests.monitor.helpers import FRACTIONS, fit, fit_starved
 from tfthroughput import ThroughputMonitor
 from tfthroughput._monitor import attachment, ledger, outputs, sampler
+from tfthroughput._util import versions
 
 SOURCES = {"generator": sources.generator, "pydataset": sources.Indexed, "tf.data": sources.dataset}
 
@@ -64,7 +65,9 @@ def test_evaluate_and_predict_are_measured(model, method, tmp_path):
 def test_the_weights_and_history_are_the_same_with_the_monitor(options):
     def train(*callbacks):
         keras.utils.set_random_seed(7)
-        layers = [keras.layers.Dropout(0.3)]
+        # Under XLA, Keras 2's dropout ignores the seed.
+        seeded = keras.__version__.startswith("3.") or "jit_compile" not in options
+        layers = [keras.layers.Dropout(0.3 if seeded else 0)]
         if not options:
             layers += [keras.layers.Dense(8), keras.layers.BatchNormalization()]
         model, x = w.model_of(*layers, **options), np.random.rand(150, 8).astype("float32")
@@ -163,7 +166,7 @@ def test_two_monitors_agree_and_a_callback_can_read_the_report_so_far(model, tmp
 
 
 def test_a_keras_that_is_not_recognised_gets_its_step_time_and_no_split(model, monkeypatch):
-    monkeypatch.setattr(attachment, "_enumerator", lambda epochs: None)
+    monkeypatch.setattr(versions, "epoch_enumerator", lambda epochs: None)
     report = fit(model, w.generator(0), 6, epochs=2, validation_data=(w.X, w.Y))
     assert (report.steps, report.data_wait_fraction) == (12, None)
     assert report.step_ms >= 10

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 
 from tfthroughput._gpu.nvml import Card
+from tfthroughput._util.log import logger
 
 _CUDA_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
@@ -65,5 +66,6 @@ def _uuids_from_cuda() -> list[str]:
                 return []
             found.append(str(uuid.UUID(bytes=raw.raw)))
         return found
-    except (OSError, AttributeError):
+    except (OSError, AttributeError) as error:
+        logger.debug("CUDA's library does not list its devices: %r", error)
         return []

@@ -4,13 +4,15 @@ The driver sees only a framework's pool of memory. How much of it holds tensors 
 framework alone. Nothing here imports a framework, or makes it start its devices.
 """
 
-import contextlib
 import json
 import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from tfthroughput._util import versions
+from tfthroughput._util.log import tolerating
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ def active_framework() -> str:
     """`tensorflow`, `jax` or `torch`: the one that Keras uses here, or would use."""
     if "tf_keras" in sys.modules:
         return "tensorflow"
-    with contextlib.suppress(KeyError, AttributeError):
-        return str(sys.modules["keras"].config.backend())
+    if backend := versions.keras_backend():
+        return backend
     loaded = [name for name in ("tensorflow", "torch", "jax") if name in sys.modules]
     chosen = _configured_backend()
     return loaded[0] if loaded and chosen not in loaded else chosen
@@ -39,19 +41,23 @@ def _configured_backend() -> str:
     if chosen := os.environ.get("KERAS_BACKEND"):
         return chosen
     home = os.path.expanduser(os.environ.get("KERAS_HOME", "~/.keras"))
-    try:
-        with open(os.path.join(home, "keras.json"), "rb") as file:
-            return str(json.load(file)["backend"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return "tensorflow"
+    with (
+        tolerating("read keras.json", OSError, ValueError, LookupError, TypeError),
+        open(os.path.join(home, "keras.json"), "rb") as file,
+    ):
+        return str(json.load(file)["backend"])
+    return "tensorflow"
 
 
 def has_started(framework: str) -> bool:
     """Whether the framework has set up its devices, after which their memory options are fixed."""
-    with contextlib.suppress(KeyError, AttributeError):
+    if sys.modules.get(framework) is None:
+        return False
+    # Another thread may be in the middle of importing it.
+    with tolerating(f"ask whether {framework} has started", KeyError, AttributeError):
         if framework == "tensorflow":
             context = sys.modules["tensorflow.python.eager.context"].context_safe()
-            return context._context_handle is not None
+            return context is not None and context._context_handle is not None
         if framework == "jax":
             return bool(sys.modules["jax._src.xla_bridge"].backends_are_initialized())
         if framework == "torch":
@@ -93,7 +99,10 @@ def allocations() -> dict[int, Allocation]:
     if not has_started(framework):
         return {}
     reader = {"tensorflow": _tensorflow, "torch": _torch, "jax": _jax}[framework]
-    try:
+    # Some allocators keep no figures, and each says so in its own way.
+    refusals = [ValueError, RuntimeError, KeyError]
+    if framework == "tensorflow":
+        refusals.append(sys.modules[framework].errors.OpError)
+    with tolerating("read the framework's GPU memory", *refusals):
         return {found.ordinal: found for found in reader(sys.modules[framework])}
-    except Exception:  # Some allocators keep no figures, and each says so in its own way.
-        return {}
+    return {}

@@ -1,6 +1,5 @@
 """Collects the facts that decide whether a framework can use a GPU. `causes` judges them."""
 
-import contextlib
 import os
 import platform
 import queue
@@ -13,6 +12,7 @@ from typing import Any
 
 from tfthroughput._gpu import devices, frameworks
 from tfthroughput._gpu.nvml import Card, Nvml, NvmlUnavailable
+from tfthroughput._util.log import tolerating
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _PATIENCE_S = 30.0
@@ -65,7 +65,7 @@ class Framework:
 
 def _card_on_bus() -> bool:
     for device in _PCI_DEVICES.glob("*"):
-        with contextlib.suppress(OSError):
+        with tolerating("read a PCI device", OSError):
             vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
             if vendor.startswith("0x10de") and kind.startswith("0x03"):
                 return True
@@ -107,7 +107,9 @@ def inspect_machine() -> Machine:
 
 
 def _major(version: object) -> int | None:
-    first = str(version).partition(".")[0]
+    """From `12.5.1`, or from `64_112`, which is 11.2 in TensorFlow's builds for Windows."""
+    text = str(version)
+    first = text[3:5] if text.startswith("64_") else text.partition(".")[0]
     return int(first) if first.isdecimal() else None
 
 
@@ -124,7 +126,7 @@ def inspect_framework(name: str) -> Framework:
             name,
             version,
             cuda_build=cuda,
-            # The newer builds don't say. Every supported one uses CUDA 12 or later.
+            # The newer builds don't say. They use CUDA 12 or later.
             cuda_major=(_major(build.get("cuda_version")) or 12) if cuda else None,
             gpus=len(module.config.list_physical_devices("GPU")),
             enabled_gpus=len(module.config.get_visible_devices("GPU")),

@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from tfthroughput._diagnosis.measurements import Source
 from tfthroughput._monitor import batches, frameworks
 from tfthroughput._monitor.clock import OVERHEAD
-from tfthroughput._monitor.loop import Loop, TimedIterator
+from tfthroughput._monitor.loop import PASS_FLOOR_S, Loop, TimedIterator
 from tfthroughput._monitor.session import Session
+from tfthroughput._util import versions
 
 HOOKS = {"fit": "train", "evaluate": "test", "predict": "predict"}
 
@@ -66,14 +67,7 @@ def find_call(mode: str, monitor: object) -> Call:
     listed = getattr(callbacks, "callbacks", None)
     if not isinstance(listed, list) or not any(one is monitor for one in list.__iter__(listed)):
         return Call(frame)
-    return Call(frame, callbacks, epochs if _enumerator(epochs) else None)
-
-
-def _enumerator(epochs: Any) -> str | None:
-    """The method that hands out the data's iterator: Keras 3's, or Keras 2's."""
-    return next(
-        (n for n in ("_enumerate_iterator", "enumerate_epochs") if hasattr(epochs, n)), None
-    )
+    return Call(frame, callbacks, epochs if versions.epoch_enumerator(epochs) else None)
 
 
 def steps_asked(epochs: Any) -> int | None:
@@ -81,16 +75,24 @@ def steps_asked(epochs: Any) -> int | None:
     return int(steps) if steps and steps > 0 else None
 
 
-def steps_per_call(model: Any) -> int:
-    steps = getattr(model, "steps_per_execution", None) or 1
-    return int(steps.numpy() if hasattr(steps, "numpy") else steps)
-
-
 def _describe_source(adapter: Any) -> Source:
     name = type(adapter).__name__
     if name in ("TFDatasetAdapter", "DatasetAdapter"):
         return frameworks.describe_dataset(adapter._dataset)
     return Source(next((kind for word, kind in _KINDS.items() if word in name), None))
+
+
+def _timed_lists(
+    enumerate_: Callable[..., Iterator[tuple]], loop: Loop, *args: Any, **kwargs: Any
+) -> Iterator[tuple]:
+    """Times a Keras that fetches each call's batches itself, and hands them over as a list."""
+    advance, floor_s = functools.partial(next, enumerate_(*args, **kwargs), None), PASS_FLOOR_S
+    while turn := loop.wait_for(advance, floor_s):
+        floor_s = _FETCH_FLOOR_S * len(turn[-1])
+        for batch in turn[-1]:
+            loop.received(batch)
+        yield turn
+    loop.pass_ends()
 
 
 class _TimedCallbacks(list):
@@ -134,7 +136,7 @@ class Attachment:
         self.first_batch: int | None = None
         self._session, self._callbacks, self._model = session, call.callbacks, model
         self._backend = frameworks.backend_of(model)
-        self._per_call = steps_per_call(model)
+        self._per_call = versions.steps_per_execution(model)
         self._overlapped = False
         hook = HOOKS[session.mode]
         self._replace(
@@ -166,14 +168,19 @@ class Attachment:
 
     def follow(self, loop: Loop, epochs: Any, hook: str) -> None:
         """Has the loop see the fetches of `epochs`."""
-        name = _enumerator(epochs)
+        name = versions.epoch_enumerator(epochs)
         if name is None or name in vars(epochs):
             return
         adapter: Any = getattr(epochs, "data_adapter", getattr(epochs, "_adapter", None))
         loop.source = _describe_source(adapter)
         loop.wait_for_device = frameworks.read_result
-        loop.blocking = not getattr(self._callbacks, f"_async_{hook}", False)
+        loop.blocking = versions.waits_for_each_step(self._callbacks, hook)
         loop.compiles_shapes = frameworks.compiles_each_shape(self._model)
+        if versions.enumerates_batches(epochs, self._backend):
+            self._replace(
+                epochs, name, functools.partial(_timed_lists, getattr(epochs, name), loop)
+            )
+            return
         if self._backend == "jax" and self._per_call > 1:
             if "super_batch" in inspect.signature(adapter.get_jax_iterator).parameters:
                 loop.describe = batches.Describer().stack
@@ -186,8 +193,8 @@ class Attachment:
         has_hooks = self._backend != "tensorflow" or loop.source.kind == "indexed"
         floor_s = _EPOCH_FLOOR_S if has_hooks else math.inf
 
-        def timed() -> Iterator[tuple]:
-            turns, plain, wrapped = enumerate_(), None, None
+        def timed(*args: Any, **kwargs: Any) -> Iterator[tuple]:
+            turns, plain, wrapped = enumerate_(*args, **kwargs), None, None
             advance = functools.partial(next, turns, None)
             # Each epoch's start and end run the source's own code, such as `on_epoch_end`.
             while turn := loop.wait_for(advance, floor_s):
@@ -208,6 +215,8 @@ class Attachment:
         from tfthroughput._monitor.tensorflow_probe import TensorFlowProbe
 
         function = getattr(model, f"{hook}_function", None)
+        if getattr(function, "input_signature", None):  # It would refuse a stand-in.
+            return lambda iterator: iterator
         stock = str(getattr(function, "__module__", "")).startswith("keras.")
         # Where Keras itself fetches inside its graph, fetching from Python would be slower.
         names = getattr(getattr(function, "__code__", None), "co_names", ())
@@ -225,7 +234,7 @@ class Attachment:
             if session.profiler:
                 session.guard(session.step_begins, self._per_call)
         dispatch(batch, logs)
-        loop.call_begins()
+        session.guard(loop.call_begins)
 
     def _after_call(self, dispatch: Callable[..., None], batch: int, logs: Any = None) -> None:
         session = self._session

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from tfthroughput._diagnosis.measurements import Shapes
+from tfthroughput._util.log import tolerating
 
 _MOST_FIELDS = 32
 _DEPTH = 4
@@ -68,10 +69,9 @@ class Describer:
         arrays: list[Any] = []
         _collect(batch, found, arrays, _DEPTH)
         if (shapes := tuple(found)) != self._last.shapes:
-            try:
+            size = 0
+            with tolerating("size a batch", TypeError, AttributeError):  # Ragged, or not numbers.
                 size = sum(map(operator.mul, map(math.prod, shapes), map(_item_bytes, arrays)))
-            except (TypeError, AttributeError):  # Ragged, or not numbers.
-                size = 0
             self._last = Batch((shapes[0][0] or 0) if shapes else 0, shapes, size or None)
         return [self._last]
 

@@ -1,7 +1,9 @@
 """The Keras callbacks."""
 
+import functools
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from types import FrameType
 from typing import Any
@@ -11,9 +13,30 @@ import keras
 from tfthroughput import _gpu as gpu
 from tfthroughput._diagnosis import Report, text
 from tfthroughput._monitor import attachment, frameworks, stacks
-from tfthroughput._monitor.outputs import Console, LogDir, LogFolder, check_log_dir, run_folder
+from tfthroughput._monitor.outputs import (
+    Console,
+    LogDir,
+    LogFolder,
+    check_log_dir,
+    report_failure,
+    run_folder,
+)
 from tfthroughput._monitor.profiler import Profiler, check_profile_steps
 from tfthroughput._monitor.session import Session
+from tfthroughput._util import versions
+
+
+def _never_raises(hook: Callable[..., None]) -> Callable[..., None]:
+    """A hook whose failure stops the monitor, and not the user's run."""
+
+    @functools.wraps(hook)
+    def guarded(self: "_Callback", *args: Any, **kwargs: Any) -> None:
+        try:
+            hook(self, *args, **kwargs)
+        except Exception as error:
+            self._fail(error)
+
+    return guarded
 
 
 class _Callback(keras.callbacks.Callback):
@@ -25,9 +48,20 @@ class _Callback(keras.callbacks.Callback):
 
     _is_tfthroughput = True
     _supports_tf_logs = True
+    _watched: Any = None
+    params: Any = None  # Keras 2 sets it only if it has some to give.
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        self._watched = model
+
+    def _fail(self, error: Exception) -> None:
+        report_failure(error)
 
     def _implements_train_batch_hooks(self) -> bool:
-        return True
+        """Under a parameter server, Keras 2 refuses to train with a callback that says yes."""
+        strategy = getattr(self._watched, "distribute_strategy", None)
+        return not getattr(strategy, "_should_use_with_coordinator", False)
 
     _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
 
@@ -79,8 +113,16 @@ class ThroughputMonitor(_Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as scikit-learn and the tuners make, has the options and no run."""
-        return vars(self) | {"_session": None, "_attachment": None, "_model": None}
+        of_the_run = {"_session", "_attachment", "_watched", "_model", "model"}
+        return {name: None if name in of_the_run else value for name, value in vars(self).items()}
 
+    def _fail(self, error: Exception) -> None:
+        if self._session:
+            self._session.fail(error)
+        else:
+            report_failure(error)
+
+    @_never_raises
     def _begin(self, mode: str) -> None:
         session = self._session
         if session and session.failed and mode != "fit" and attachment.find_call("fit", self).frame:
@@ -92,8 +134,8 @@ class ThroughputMonitor(_Callback):
                 session.guard(self._begin_nested, session, mode)
                 return
             session.close()
-        self._depth, self._in_step, self._attachment = 0, False, None
-        self._session = session = Session(mode, self._model)
+        self._depth, self._in_step, self._attachment, self._session = 0, False, None, None
+        self._session = session = Session(mode, self._watched)
         session.guard(self._attach, session)
 
     def _attach(self, session: Session) -> None:
@@ -108,8 +150,8 @@ class ThroughputMonitor(_Callback):
             session.profiler = Profiler(
                 self._profile_steps,
                 session.folder(self._log_dir),
-                frameworks.backend_of(self._model),
-                marked=frameworks.is_legacy(self._model),
+                frameworks.backend_of(self._watched),
+                marked=versions.is_keras_2(self._watched),
             )
         if self._leads:
             session.mid_line = (self.params or {}).get("verbose") in (1, "auto")
@@ -118,7 +160,7 @@ class ThroughputMonitor(_Callback):
                 session.loop.split = False
             else:
                 self._steps_asked = attachment.steps_asked(call.epochs)
-                self._attachment = attachment.Attachment(session, call, self._model)
+                self._attachment = attachment.Attachment(session, call, self._watched)
                 session.on_close.append(lambda: setattr(self, "_attachment", None))
         if session.mode != "fit":
             session.open_logs()
@@ -133,6 +175,7 @@ class ThroughputMonitor(_Callback):
         elif session.active is not session.loop:
             self._attachment.follow(session.active, attachment.find_call(mode, self).epochs, "test")
 
+    @_never_raises
     def _end(self) -> None:
         session = self._session
         if not session or not self._leads or self._attachment:
@@ -150,16 +193,17 @@ class ThroughputMonitor(_Callback):
         """Where only the hooks can be relied on, a step lasts until whatever comes next."""
         in_step, self._in_step = self._in_step, False
         if (session := self._session) and in_step:
-            session.active.step_ends(attachment.steps_per_call(self._model))
+            session.active.step_ends(versions.steps_per_execution(self._watched))
             if session.active is session.loop:
                 session.step_ended()
 
+    @_never_raises
     def _on_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._attachment is None and self._leads and (session := self._session):
             session.guard(self._end_unsplit_step)
             self._in_step = True
             if session.active is session.loop:
-                session.guard(session.step_begins, attachment.steps_per_call(self._model))
+                session.guard(session.step_begins, versions.steps_per_execution(self._watched))
 
     on_train_batch_begin = on_test_batch_begin = on_predict_batch_begin = _on_batch_begin
 
@@ -177,6 +221,7 @@ class ThroughputMonitor(_Callback):
 
     on_train_end = on_test_end = on_predict_end = _on_end
 
+    @_never_raises
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if session := self._session:
             session.guard(session.open_logs, epoch * max(0, (self.params or {}).get("steps") or 0))
@@ -185,12 +230,13 @@ class ThroughputMonitor(_Callback):
             if self._attachment:
                 self._attachment.first_batch = None
 
+    @_never_raises
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not (session := self._session) or not self._leads:
             return
         if self._attachment is None:
             session.guard(self._end_unsplit_step)
-        elif not getattr(self._model, "stop_training", False):
+        elif not getattr(self._watched, "stop_training", False):
             skipped = self._attachment.first_batch or 0
             session.guard(session.loop.epoch_ends, epoch, self._steps_asked, skipped)
 
@@ -257,6 +303,7 @@ class GpuMonitor(_Callback):
         self._stop()
         self._step = 0
 
+    @_never_raises
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch_began = self._step
         if self._run is None:
@@ -266,12 +313,13 @@ class GpuMonitor(_Callback):
             thread = threading.Thread(
                 target=self._log, args=arguments, name="tfthroughput-gpu-log", daemon=True
             )
-            self._run = (thread, stop)
             thread.start()
+            self._run = (thread, stop)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._step = self._epoch_began + batch + 1
 
+    @_never_raises
     def on_train_end(self, logs: Any = None) -> None:
         self._stop()
         lines = [text.describe_card(card) for card in self.gpus]

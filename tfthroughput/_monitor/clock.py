@@ -1,6 +1,8 @@
 """Books each moment of the training thread to data wait, compute, overhead or a callback."""
 
+import ctypes
 import statistics
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -10,6 +12,24 @@ WAIT, COMPUTE, OVERHEAD = "<wait>", "<compute>", "<overhead>"
 
 # A result that can be read as quickly as this was already there.
 _READY_S = 0.0005
+
+if sys.platform == "win32":
+    # `PyDLL` keeps the GIL, so no other thread runs between this clock and the next one read.
+    _read_file_time = ctypes.PyDLL("kernel32").GetSystemTimePreciseAsFileTime
+    _read_file_time.restype = None
+    _FILE_TIME_OF_1970 = 116_444_736_000_000_000
+
+    def wall_time() -> float:
+        """The clock of `tf.timestamp`. Here `time.time` ticks every 15.6 ms, up to Python 3.12."""
+        ticks = ctypes.c_uint64()
+        _read_file_time(ctypes.byref(ticks))
+        return (ticks.value - _FILE_TIME_OF_1970) / 1e7
+
+else:
+
+    def wall_time() -> float:
+        """The clock of `tf.timestamp`."""
+        return time.clock_gettime(time.CLOCK_REALTIME)
 
 
 class StepClock:
@@ -38,6 +58,11 @@ class StepClock:
     def runs_ahead(self) -> bool:
         """Whether the model's call returns before its work is done."""
         return self._lag_s > _READY_S
+
+    @property
+    def busy_until(self) -> float:
+        """When the device will have finished the work that it has been given."""
+        return 0.0 if self._held_up else self._free_at
 
     def switch(self, phase: str) -> float:
         """Begins `phase`, and returns the seconds that were booked to the last one."""

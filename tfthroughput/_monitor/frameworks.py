@@ -1,6 +1,5 @@
 """What the monitor asks of a framework or a model. It imports none that is not already loaded."""
 
-import contextlib
 import json
 import os
 import re
@@ -10,6 +9,8 @@ from typing import Any
 
 from tfthroughput._diagnosis.measurements import Setup, Source
 from tfthroughput._gpu.frameworks import has_started
+from tfthroughput._util import versions
+from tfthroughput._util.log import tolerating
 
 _CUDNN_DEFAULTS = {
     "activation": "tanh",
@@ -23,12 +24,8 @@ _CUDNN_DEFAULTS = {
 _ASYNCHRONOUS_STAGE = re.compile("Prefetch|Parallel|MapAndBatch|DataService|Variant")
 
 
-def is_legacy(model: Any) -> bool:
-    return any(cls.__module__.startswith("tf_keras.") for cls in type(model).__mro__)
-
-
 def backend_of(model: Any) -> str:
-    return "tensorflow" if is_legacy(model) else str(sys.modules["keras"].config.backend())
+    return "tensorflow" if versions.is_keras_2(model) else str(versions.keras_backend())
 
 
 def running_backend() -> str | None:
@@ -36,9 +33,8 @@ def running_backend() -> str | None:
     loaded = [name for name in ("tensorflow", "jax", "torch") if name in sys.modules]
     # PyTorch has nothing to start on a CPU. TensorFlow may be there for its datasets alone.
     used = [name for name in loaded if name == "torch" or has_started(name)]
-    with contextlib.suppress(KeyError, AttributeError):
-        if (chosen := sys.modules["keras"].config.backend()) in used[1:]:
-            return str(chosen)
+    if (chosen := versions.keras_backend()) in used[1:]:
+        return chosen
     on_device = [name for name in used if on_accelerator(name)]
     return on_device[0] if on_device else used[0] if len(used) == 1 else None
 
@@ -62,8 +58,10 @@ def on_accelerator(backend: str | None, model: Any = None) -> bool | None:
         return False
     if model is None or model.distribute_strategy.num_replicas_in_sync > 1:
         return True
-    variables = model.trainable_weights if is_legacy(model) else model.trainable_variables
-    places = [getattr(v if is_legacy(model) else v.value, "device", "") for v in variables]
+    variables = model.trainable_weights
+    if not versions.is_keras_2(model):
+        variables = [variable.value for variable in model.trainable_variables]
+    places = [getattr(variable, "device", "") for variable in variables]
     return not places or any("CPU" not in place for place in places)
 
 
@@ -83,12 +81,12 @@ def wait_for_devices(backend: str | None) -> None:
     """Returns when all that has been started has finished, for a loop whose results are hidden."""
     if backend == "jax":
         for array in sys.modules["jax"].live_arrays():
-            with contextlib.suppress(RuntimeError):  # It has been donated.
+            with tolerating("wait for an array", RuntimeError):  # It has been donated.
                 array.block_until_ready()
     elif backend == "torch" and has_started("torch"):
         sys.modules["torch"].cuda.synchronize()
     elif backend == "tensorflow" and sys.modules["tensorflow"].config.list_logical_devices("GPU"):
-        sys.modules["tensorflow"].test.experimental.sync_devices()
+        versions.sync_devices(sys.modules["tensorflow"])
 
 
 def _layers(model: Any) -> Iterator[Any]:
@@ -123,14 +121,14 @@ def _is_eager(backend: str, model: Any) -> bool:
 def compiles_each_shape(model: Any) -> bool:
     """Whether the model runs under XLA, which has no shapes that vary."""
     backend = backend_of(model)
-    return backend != "torch" and model.jit_compile is True and not _is_eager(backend, model)
+    return backend != "torch" and versions.uses_xla(model) and not _is_eager(backend, model)
 
 
 def find_host() -> tuple[str | None, int]:
     """This process's name among those that train together, and how many they are."""
-    with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError):
-        config = json.loads(os.environ["TF_CONFIG"])
-        hosts = sum(len(config["cluster"].get(job, ())) for job in ("chief", "worker"))
+    with tolerating("read TF_CONFIG", KeyError, ValueError, TypeError, AttributeError):
+        config = json.loads(os.environ.get("TF_CONFIG", "{}"))
+        hosts = sum(len(config.get("cluster", {}).get(job, ())) for job in ("chief", "worker"))
         if hosts > 1 and re.fullmatch(r"\w+", job := config["task"]["type"]):
             return f"{job}-{int(config['task']['index'])}", hosts
     if has_started("jax") and (jax := sys.modules["jax"]).process_count() > 1:
@@ -159,7 +157,7 @@ def read_setup(model: Any = None) -> Setup:
 
 def describe_dataset(dataset: Any) -> Source:
     """A `tf.data.Dataset` prefetches by itself, unless its options forbid that."""
-    with contextlib.suppress(AttributeError):
+    with tolerating("read the dataset's options", AttributeError):
         options = dataset.options()
         tuning = options.experimental_optimization
         switches = (options.autotune.enabled, tuning.inject_prefetch)

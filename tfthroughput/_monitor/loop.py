@@ -1,6 +1,5 @@
 """One loop over batches as the training thread sees it: training, validation or a user's own."""
 
-import contextlib
 import dataclasses
 import itertools
 import sys
@@ -15,6 +14,7 @@ from tfthroughput._monitor.batches import Batch
 from tfthroughput._monitor.clock import COMPUTE, OVERHEAD, WAIT, StepClock, time_lost
 from tfthroughput._monitor.ledger import Ledger, Step
 from tfthroughput._monitor.source_profile import SourceProfile
+from tfthroughput._util.log import logger, tolerating
 
 T = TypeVar("T")
 
@@ -36,25 +36,34 @@ class _Record(NamedTuple):
     batches: Sequence[Batch]
     steps: int
     call: tuple[float, float]
+    busy_until: float
     left_out: bool
     hurried: bool
     compiles: bool
     memory_bytes: int | None
 
 
+def _lost_in_graph(
+    began: float, ended: float, fetches: Sequence[GraphFetch]
+) -> tuple[float, list[GraphFetch]]:
+    """The time that a call lost to its fetches, and which of `fetches` are its own."""
+    own = [fetch for fetch in fetches if began <= fetch.arrived <= ended]
+    if len(own) < 2:
+        return sum(fetch.arrived - fetch.asked for fetch in own), own
+    # Leaving a graph takes about as long as entering it.
+    ended -= min(own[0].asked - began, 2 * _GRAPH_FLOOR_S)
+    return time_lost(own[0].asked, ended, [fetch[:2] for fetch in own]), own
+
+
 def _with_graph_fetches(record: _Record, fetches: Sequence[GraphFetch]) -> _Record:
     """Takes the time lost to the call's own fetches out of its compute."""
-    began, ended = record.call
-    own = [fetch for fetch in fetches if began <= fetch.arrived <= ended]
+    lost_s, own = _lost_in_graph(*record.call, fetches)
     if not own:
         return record
-    lost_s = own[0].arrived - own[0].asked
-    if len(own) > 1:
-        # Leaving a graph takes about as long as entering it.
-        ended -= min(own[0].asked - began, 2 * _GRAPH_FLOOR_S)
-        lost_s = time_lost(own[0].asked, ended, [fetch[:2] for fetch in own])
+    # While the device was still at work on the call before, waiting cost nothing.
+    lost_s -= max(0.0, min(record.busy_until, own[0].arrived) - own[0].asked)
     spent = record.spent
-    lost_s = min(lost_s, spent[COMPUTE])
+    lost_s = max(0.0, min(lost_s, spent[COMPUTE]))
     spent[COMPUTE] -= lost_s
     spent[OVERHEAD] += min(lost_s, _GRAPH_FLOOR_S)
     spent[WAIT] += max(0.0, lost_s - _GRAPH_FLOOR_S)
@@ -112,7 +121,7 @@ class Loop:
         self._unread: list[Any] = []
         self._backlog: deque[_Record] = deque()
         self._entering = threading.Lock()
-        self._call_began = self._call_ended = self._idle_compute_s = 0.0
+        self._call_began = self._call_ended = self._busy_until = self._idle_compute_s = 0.0
         self._recent_wait_s = self._recent_s = 0.0
         self._epoch_began = self._first_epoch = 0
         self._short_epoch: ShortEpoch | None = None
@@ -134,6 +143,7 @@ class Loop:
         try:
             self._batches += self.describe(batch)
         except Exception:  # A batch is the user's object, and may refuse any question.
+            logger.debug("Could not describe a batch", exc_info=True)
             self._batches.append(Batch(0, (), None))
         if not self._to_calibration:
             self.drain()
@@ -149,7 +159,8 @@ class Loop:
             self._idle_compute_s = self.clock.spent(COMPUTE)
 
     def _read(self, result: Any) -> None:
-        with contextlib.suppress(Exception):  # The framework raises it again to its own reader.
+        # A step can fail in any way, and the framework raises that again to its own reader.
+        with tolerating("wait for a step's result", Exception):
             self.wait_for_device(result)
 
     def _hurry_if(self, wanted: bool) -> None:
@@ -157,6 +168,9 @@ class Loop:
 
     def call_begins(self) -> None:
         self._fetches.clear()
+        if self.graph_fetches and not self._to_calibration:
+            self.drain()
+        self._busy_until = self.clock.busy_until
         self._hurry_if(not self._to_calibration and self.profile.in_background)
         self.clock.switch(COMPUTE)
         self._call_began = self.clock.since
@@ -174,8 +188,12 @@ class Loop:
         else:
             clock.switch(COMPUTE)
             call_s = clock.spent(COMPUTE) - self._idle_compute_s
+            returned = clock.since
             self._read(result)
-            clock.device_timed(call_s if self.calls else 0.0, clock.switch(COMPUTE))
+            lag_s = clock.switch(COMPUTE)
+            if self.graph_fetches:
+                call_s -= _lost_in_graph(self._call_began, returned, self.graph_fetches())[0]
+            clock.device_timed(max(0.0, call_s) if self.calls else 0.0, lag_s)
         clock.switch(OVERHEAD)
         self._call_ended = clock.since
 
@@ -187,6 +205,7 @@ class Loop:
                 self._batches,
                 steps,
                 (self._call_began, self._call_ended),
+                self._busy_until,
                 self.left_out,
                 self._hurry.held,
                 self.compiles_shapes or self.seen_compiling,

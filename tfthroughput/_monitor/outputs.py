@@ -1,6 +1,6 @@
 """Where reports go: the console, and a log folder."""
 
-import contextlib
+import json
 import os
 import sys
 import threading
@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tfthroughput._diagnosis import Report, words
+from tfthroughput._diagnosis.report import REPORT_FILE
+from tfthroughput._util.log import logger, tolerating
 
 LogDir = str | os.PathLike[str] | None
 
@@ -31,8 +33,14 @@ def check_log_dir(log_dir: LogDir) -> Path | None:
 
 def complain(message: str) -> None:
     """Not a warning, which a filter could turn into the end of the run."""
-    with contextlib.suppress(OSError, ValueError):
+    with tolerating("write to standard error", OSError, ValueError):
         print(f"\ntfthroughput: {words.printable(message)}", file=sys.stderr, flush=True)
+
+
+def report_failure(error: Exception) -> None:
+    """Says that the monitor has broken down. The traceback goes to the package's logger."""
+    logger.debug("The monitor failed", exc_info=error)
+    complain(f"the monitor has stopped, and the run goes on. The cause: {error!r}")
 
 
 class Console:
@@ -45,7 +53,7 @@ class Console:
         stream = sys.stdout
         encoding = getattr(stream, "encoding", None) or "utf-8"
         text = text.encode(encoding, "replace").decode(encoding)
-        with contextlib.suppress(OSError, ValueError, AttributeError):
+        with tolerating("write to standard output", OSError, ValueError, AttributeError):
             stream.write(f"\n{text}\n" if mid_line else f"{text}\n")  # One write cannot be split.
             stream.flush()
 
@@ -67,6 +75,7 @@ class LogFolder:
         self.path = folder
         self._lock = threading.Lock()
         self._events: EventWriter | None = None
+        self._unsaved: Report | None = None
         try:
             self._events = EventWriter(folder, first_step=first_step)
         except OSError as error:
@@ -88,20 +97,45 @@ class LogFolder:
         with self._lock:
             try:
                 if self._events:
-                    report.save(self.path)
                     self._events.report(step, report.to_dict())
+                    self._save(report)
             except OSError as error:
                 self._give_up(error)
+
+    def _save(self, report: Report) -> None:
+        """Windows will not replace a file that another program has open. The next save may work."""
+        try:
+            report.save(self.path)
+            self._unsaved = None
+        except PermissionError:
+            logger.debug("Could not replace %s", REPORT_FILE, exc_info=True)
+            self._unsaved = report
+
+    def _save_last(self) -> None:
+        """Most readers do let a file be overwritten, which is better than leaving it stale."""
+        if self._unsaved:
+            self._save(self._unsaved)
+        report, self._unsaved = self._unsaved, None
+        if report:
+            text = json.dumps(report.to_dict(), indent=1) + "\n"
+            (self.path / REPORT_FILE).write_text(text, encoding="utf-8")
 
     def _close(self) -> None:
         events, self._events = self._events, None
         if events:
-            with contextlib.suppress(OSError):
+            with tolerating("close the event file", OSError):
                 events.close()
 
     def close(self) -> None:
         with self._lock:
             self._close()
+            try:
+                self._save_last()
+            except OSError as error:
+                complain(
+                    f"{self.path / REPORT_FILE} is out of date: it cannot be written "
+                    f"({error.strerror}). TensorBoard's Throughput tab has the last report."
+                )
 
 
 def run_folder(log_dir: Path, mode: str, host: str | None) -> Path:

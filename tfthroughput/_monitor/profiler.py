@@ -1,11 +1,11 @@
 """Records some steps for TensorBoard's Profile tab, with the step markers that Keras 3 omits."""
 
-import contextlib
 import sys
 from pathlib import Path
 from typing import Any
 
 from tfthroughput._monitor.outputs import complain
+from tfthroughput._util.log import tolerating
 
 
 def check_profile_steps(steps: Any, log_dir: Path | None) -> tuple[int, int] | None:
@@ -38,6 +38,12 @@ class Profiler:
         self.done = self._tried = self._started = False
         self._marker: Any = None
 
+    def _errors(self) -> tuple[type[Exception], ...]:
+        """What the backend's profiler raises when it is busy, or cannot write."""
+        if self._backend == "tensorflow":
+            return OSError, sys.modules["tensorflow"].errors.OpError
+        return OSError, RuntimeError
+
     def _start(self) -> None:
         self._tried = True
         try:
@@ -50,7 +56,7 @@ class Profiler:
                 self._last = 0
                 return
             self._started = True
-        except Exception as error:
+        except self._errors() as error:
             # The markers still serve a profiler that was running already.
             complain(f"no trace of its own is recorded: {error}")
 
@@ -85,7 +91,7 @@ class Profiler:
         self._unmark()
         started, self._started = self._started, False
         if started:
-            with contextlib.suppress(Exception):  # Someone else has stopped it.
+            with tolerating("stop the profiler", *self._errors()):  # Someone else has stopped it.
                 if self._backend == "jax":
                     sys.modules["jax"].profiler.stop_trace()
                 else:

@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import threading
 import time
 from types import FrameType
@@ -27,7 +28,7 @@ class _Memory:
 
     def __init__(self) -> None:
         self._file: int | None = None
-        if os.path.exists("/proc/self/statm"):
+        if sys.platform == "linux" and os.path.exists("/proc/self/statm"):
             self._file = os.open("/proc/self/statm", os.O_RDONLY)
 
     def read(self) -> int:

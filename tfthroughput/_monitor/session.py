@@ -16,9 +16,10 @@ from tfthroughput._diagnosis.judge import rates
 from tfthroughput._diagnosis.measurements import Setup
 from tfthroughput._monitor import frameworks, sampler, stacks
 from tfthroughput._monitor.loop import Loop
-from tfthroughput._monitor.outputs import Console, LogFolder, complain, run_folder
+from tfthroughput._monitor.outputs import Console, LogFolder, report_failure, run_folder
 from tfthroughput._monitor.profiler import Profiler
 from tfthroughput._util import machine
+from tfthroughput._util.log import tolerating
 
 FIRST_REPORT_S = 2.0
 ALL_CLEAR_S = 15.0
@@ -77,9 +78,14 @@ class Session:
         try:
             return action(*args)
         except Exception as error:
-            self.failed = True
-            self._stop.set()
-            complain(f"the monitor has stopped, and the run goes on. The cause: {error!r}")
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        """Stops measuring, and says so once."""
+        said, self.failed = self.failed, True
+        self._stop.set()
+        if not said:
+            report_failure(error)
 
     def log_to(self, log_dir: Path) -> None:
         if log_dir not in self._log_dirs:
@@ -209,8 +215,8 @@ class Session:
         """Prints the last report; unless `again`, only if it has something new to say."""
         if self._final:
             self.guard(self._announce, self._final, mid_line, again)
-        if self.profiler:
-            self.profiler.explain_absence(self.loop.steps)
+        if profiler := self.profiler:
+            self.guard(lambda: profiler.explain_absence(self.loop.steps))
 
     def _announce(self, report: Report, mid_line: bool, again: bool) -> None:
         news = _news(report)
@@ -273,26 +279,29 @@ class Session:
         if thread is None or os.getpid() != self._pid:
             return
         self._stop.set()
-        if thread is not threading.current_thread():
+        if thread is not threading.current_thread() and thread.is_alive():
             thread.join(_PATIENCE_S)
         with self._closing:
             if self._thread is None:
                 return
             try:
                 self.guard(self._gpu.wait, _PATIENCE_S / 5)
-                self._gpu.stop()
+                self.guard(self._gpu.stop)
                 self.guard(self._conclude)
             finally:
-                while self.on_close:
-                    self.on_close.pop()()
-                self.active.relax()
-                if self.profiler:
-                    self.profiler.stop()
-                for folder in self._folders:
-                    folder.close()
-                self._folders = []
-                self._thread = self._anchor = self._model = None
-                atexit.unregister(self.close)
+                self._release()
+
+    def _release(self) -> None:
+        """Gives back all that the session holds. No failure keeps back the rest, or gets out."""
+        actions = [self._gpu.stop, *reversed(self.on_close), self.active.relax]
+        actions += [self.profiler.stop] if self.profiler else []
+        actions += [folder.close for folder in self._folders]
+        self.on_close, self._folders = [], []
+        for action in actions:
+            with tolerating("tidy up after the monitor", Exception):
+                action()
+        self._thread = self._anchor = self._model = None
+        atexit.unregister(self.close)
 
     def _conclude(self) -> None:
         self.active.abandon()

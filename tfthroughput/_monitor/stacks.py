@@ -1,6 +1,5 @@
 """Looks at this process's threads and says which of them run the user's source, and where."""
 
-import contextlib
 import functools
 import gc
 import inspect
@@ -14,21 +13,18 @@ from itertools import chain, starmap, tee
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from tfthroughput._util import usercode
+from tfthroughput._util import usercode, versions
+from tfthroughput._util.log import tolerating
 
 Line = tuple[str, int]
 
-_FEEDERS = re.compile(
-    r"/(from_generator_op|data_adapters/\w+|tf_keras/src/(utils/data_utils|engine/data_adapter))\.py$"
-)
 _BLOCKERS = re.compile(r"/(threading|queue|selectors|multiprocessing/\w+|futures/_base)\.py$")
 _MACHINERY = re.compile(
     r"-packages/(tensorflow|jax|jaxlib|torch|numpy|optree|ml_dtypes|absl|"
-    r"keras/src/(?!legacy/preprocessing)\w+|tf_keras/src/(?!preprocessing)\w+)[/.]"
+    rf"{versions.KERAS_FILES})[/.]"
 )
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LOOKING = threading.RLock()
-_COMPILERS = {"_create_concrete_function", "backend_compile", "backend_compile_and_load"}
 
 
 class _File(NamedTuple):
@@ -68,7 +64,7 @@ def _classify(path: str) -> _File:
     return _File(
         is_users=users,
         package=installed[1] if installed and loader else None,
-        feeds=not users and bool(_FEEDERS.search(posix)),
+        feeds=not users and bool(versions.FEEDER_FILES.search(posix)),
         calls_python=not users and posix.endswith("/ops/script_ops.py"),
         blocks=not users and bool(_BLOCKERS.search(posix)),
     )
@@ -76,7 +72,7 @@ def _classify(path: str) -> _File:
 
 @functools.lru_cache(maxsize=1024)
 def _autograph_origin(path: str, number: int) -> Line:
-    with contextlib.suppress(KeyError, AttributeError, RuntimeError):
+    with tolerating("read AutoGraph's source map", KeyError, AttributeError, RuntimeError):
         cache = sys.modules["tensorflow.python.autograph.impl.api"]._TRANSPILER._cache._cache
         for factories in list(cache.values()):
             for factory in list(factories.values()):
@@ -112,9 +108,13 @@ def _read(frames: list[FrameType]) -> _Stack:
     if any(file.calls_python for file in files):
         pairs = zip(reversed(frames), reversed(files), strict=True)
         mapped = next((f.f_code for f, file in pairs if file.is_users or file.package), None)
+    feeds = any(
+        file.feeds or (not file.is_users and frame.f_code.co_name in versions.FEEDER_FUNCTIONS)
+        for frame, file in zip(frames, files, strict=True)
+    )
     return _Stack(
         line,
-        feeds=any(file.feeds for file in files),
+        feeds=feeds,
         mapped=mapped,
         blocked=bool(files) and files[0].blocks,
     )
@@ -174,14 +174,13 @@ class Stacks:
         if clock is None:
             return None
         task = ~clock >> 3  # Linux builds a thread's clock id from its task id.
-        try:
+        with tolerating("read a thread's state", OSError):  # It has ended.
             if task not in self._stat_files:
                 if len(self._stat_files) >= 32:
                     self.close()
                 self._stat_files[task] = os.open(f"/proc/self/task/{task}/stat", os.O_RDONLY)
             return os.pread(self._stat_files[task], 64, 0).rpartition(b") ")[2][:1] == b"R"
-        except OSError:
-            return None
+        return None
 
     def look(
         self,
@@ -237,7 +236,7 @@ class Stacks:
         ]
         return Look(
             sightings,
-            compiling=any(code.co_name in _COMPILERS for code in codes),
+            compiling=any(code.co_name in versions.COMPILER_FUNCTIONS for code in codes),
             anchored=anchor is None or _may_hold(own, anchor),
         )
 

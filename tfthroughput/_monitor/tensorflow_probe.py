@@ -9,7 +9,6 @@ import contextlib
 import functools
 import math
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,8 +17,10 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from tfthroughput._monitor.batches import Batch, is_per_replica
-from tfthroughput._monitor.clock import COMPUTE, OVERHEAD
+from tfthroughput._monitor.clock import COMPUTE, OVERHEAD, wall_time
 from tfthroughput._monitor.loop import PASS_FLOOR_S, GraphFetch, Loop, TimedIterator
+from tfthroughput._util import versions
+from tfthroughput._util.log import tolerating
 
 EAGER_FLOOR_S = 0.001
 _FETCHES_KEPT = 24
@@ -94,16 +95,31 @@ def fetch_locally(iterator: Any, get: Callable[[], Any], loop: Loop) -> Any:
         return get()
 
 
+def _timestamp() -> Any:
+    """Op determinism forbids TensorFlow's own clock. Python's costs more: it needs the GIL."""
+    if not versions.is_op_determinism_enabled():
+        return tf.timestamp()
+    return tf.ensure_shape(tf.numpy_function(wall_time, [], tf.float64), ())
+
+
 def _stamped(iterator: Any, get: Callable[[], Any], log: Any, *, optional: bool) -> Any:
     local: list[Any] = []
     with tf.device("CPU:0"):
-        asked = tf.timestamp()
+        asked = _timestamp()
     with tf.control_dependencies([asked]), _on_local_data(iterator, local.append):
         value = get()
+    # A batch can be any type of TensorFlow's. One that cannot be logged leaves the step unsplit.
+    with tolerating("log a fetch in the graph", Exception):
+        return _logged(asked, value, local, log, optional=optional)
+    return value
+
+
+def _logged(asked: Any, value: Any, local: list[Any], log: Any, *, optional: bool) -> Any:
+    """`value`, available once its arrival is in the log. `local` is this host's share of it."""
     parts = tf.nest.flatten(local or value, expand_composites=True)
     tensors = [part for part in parts if tf.is_tensor(part)]
     with tf.device("CPU:0"), tf.control_dependencies(tensors):
-        arrived = tf.timestamp()
+        arrived = _timestamp()
     if optional:
         nothing = tf.fill([_ROW - 2], -1)
         sizes = tf.cond(value.has_value(), lambda: _sizes(value.get_value()), lambda: nothing)
@@ -130,8 +146,10 @@ def _batch(row: bytes) -> Batch:
 
 
 class _Spec(tf.TypeSpec):
-    def __init__(self, inner: Any, log_key: tuple[int, int]) -> None:
-        self._inner, self._log_key = inner, log_key
+    """`deterministic` is there so that a graph with the wrong clock is traced again."""
+
+    def __init__(self, inner: Any, log_key: tuple[int, int], deterministic: bool) -> None:
+        self._inner, self._log_key, self._deterministic = inner, log_key, deterministic
 
     @property
     def value_type(self) -> type:
@@ -142,7 +160,7 @@ class _Spec(tf.TypeSpec):
         return self._inner
 
     def _serialize(self) -> tuple:
-        return self._inner, self._log_key
+        return self._inner, self._log_key, self._deterministic
 
     def _to_components(self, value: "_Iterator") -> Any:
         return value.iterator
@@ -157,6 +175,9 @@ class _Iterator(tf.data.Iterator, tf.__internal__.CompositeTensor):
 
     @property
     def _type_spec(self) -> _Spec:
+        spec, deterministic = self._spec, versions.is_op_determinism_enabled()
+        if spec._deterministic != deterministic:
+            self._spec = _Spec(spec._inner, spec._log_key, deterministic)
         return self._spec
 
     @property
@@ -224,7 +245,7 @@ class TensorFlowProbe:
         self._extra_s = PASS_FLOOR_S
         loop.graph_fetches = functools.partial(self._read, _log(*self._log_key).handle)
         loop.most_backlog = self._calls_kept
-        return _Iterator(iterator, _Spec(iterator._type_spec, self._log_key), self)
+        return _Iterator(iterator, _Spec(iterator._type_spec, self._log_key, False), self)
 
     def fetch(self, iterator: Any, get: Callable[[], Any], *, optional: bool) -> Any:
         loop = self._loop
@@ -237,7 +258,7 @@ class TensorFlowProbe:
 
     def _read(self, log: Any) -> list[GraphFetch]:
         rows = np.asarray(tf.raw_ops.ReadVariableOp(resource=log, dtype=tf.float64))
-        shift = self._loop.clock.now() - time.time()
+        shift = self._loop.clock.now() - wall_time()
         return [
             GraphFetch(float(row[0]) + shift, float(row[1]) + shift, _batch(row[2:].tobytes()))
             for row in rows[(rows[:, 0] > 0) & (rows[:, 2] >= 0)]

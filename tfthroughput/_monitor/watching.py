@@ -76,7 +76,7 @@ def _one_pass(source: Any, session: Session) -> Generator[Any, None, None]:
         floor_s = _DATASET_FLOOR_S if is_dataset else _PYTHON_FLOOR_S
         iterator: Any = loop.wait_for(start, math.inf if is_dataset else _START_FLOOR_S)
         for batch in TimedIterator(_fetcher(iterator, loop), loop, floor_s):
-            loop.call_begins()
+            session.guard(loop.call_begins)
             yield batch
             if loop.epochs != epoch:
                 yield from iterator  # A newer pass is being measured.

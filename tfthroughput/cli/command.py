@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
+from tfthroughput._util.log import tolerating
 from tfthroughput.cli import output, outside
 
 _FIRST_NEWS_S = 15.0
@@ -25,7 +26,8 @@ def run_command(command: Sequence[str], as_json: bool) -> int:
         observer.stop()
     seen, code = observer.observation(), child.returncode
     exit_code = code if code >= 0 else 128 - code
-    with contextlib.suppress(OSError):  # A closed terminal must not change the exit code.
+    # A closed terminal must not change the exit code.
+    with tolerating("print the verdict", OSError):
         if as_json:
             head = {"schema": 1, "command": list(command), "exit_code": exit_code}
             output.say_json(head | outside.as_dict(seen))
@@ -48,10 +50,10 @@ def _watch(child: subprocess.Popen[bytes], observer: outside.Observer) -> None:
             news_s, seen = 2 * news_s, observer.observation()
             if (verdict := outside.judge(seen)[0]) != told:
                 told = verdict
-                with contextlib.suppress(OSError):
+                with tolerating("print the verdict so far", OSError):
                     output.say(f"\ntfthroughput, so far: {outside.as_text(seen)}", sys.stderr)
         # Finding a process's children means reading every process on the machine.
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with contextlib.suppress(subprocess.TimeoutExpired):  # It is still running.
             child.wait(min(2.0, max(0.25, elapsed_s / 50)))
 
 
@@ -95,8 +97,6 @@ def _running(command: Sequence[str], as_json: bool) -> Iterator[subprocess.Popen
 def _in_foreground() -> bool:
     if sys.platform == "win32":
         return True
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
+    with tolerating("find a terminal", OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

@@ -18,6 +18,7 @@ from typing import Any
 from tfthroughput._gpu import frameworks
 from tfthroughput._gpu.causes import Cause, find_cause, find_warning, install_command, title
 from tfthroughput._gpu.install import Framework, Machine, inspect_machine
+from tfthroughput._util.log import tolerating
 from tfthroughput.cli import output
 
 _TIMEOUT_S = 180
@@ -73,10 +74,9 @@ def _try_framework(name: str) -> tuple[Framework, Cause | None]:
                 ).returncode
         except subprocess.TimeoutExpired:
             code = None
-        try:
+        state: dict[str, Any] = {"stage": "import"}
+        with tolerating("read the probe's notes", OSError, ValueError):
             state = json.loads(notes.read_text())
-        except (OSError, ValueError):
-            state = {"stage": "import"}
         found = Framework(**state.get("framework", {"name": name}))
         found = replace(found, log=log.read_text(errors="replace"))
     return found, None if state["stage"] == "done" else _failure(found, state, code)

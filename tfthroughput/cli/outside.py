@@ -1,6 +1,5 @@
 """Measures and judges any program from outside, by its process tree and the GPU driver."""
 
-import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,6 +10,7 @@ import psutil
 from tfthroughput._gpu import CardSummary, GpuSampler, Reading
 from tfthroughput._gpu.install import inspect_machine
 from tfthroughput._util import machine
+from tfthroughput._util.log import tolerating
 from tfthroughput.cli import output
 
 _SHORTEST_S = 2.0
@@ -87,17 +87,18 @@ class Observer:
 
     def _sample_processes(self) -> None:
         tree = [self._root]
-        with contextlib.suppress(psutil.Error):
+        with tolerating("list the program's processes", psutil.Error):
             tree += self._root.children(recursive=True)
         self._pids = frozenset(process.pid for process in tree)
         totals: dict[str, float] = {}
         blocked = False
         for process in tree:
-            with contextlib.suppress(psutil.Error), process.oneshot():
+            with tolerating("read a process", psutil.Error), process.oneshot():
                 # A process's figures include those of the children that it has waited for.
                 figures = {"cpu_s": sum(process.cpu_times()[:4]), "rss": process.memory_info().rss}
                 blocked |= process.status() == psutil.STATUS_DISK_SLEEP
-                with contextlib.suppress(psutil.Error, AttributeError):  # Not on macOS.
+                # macOS has no such counters.
+                with tolerating("read a process's disk use", psutil.Error, AttributeError):
                     disk = process.io_counters()
                     figures |= {"read": disk.read_bytes, "write": disk.write_bytes}
                 for name, value in figures.items():

@@ -43,7 +43,7 @@ def probe(name: str, notes: Path) -> None:
         if found.gpus:
             _compute(name, framework)
         note(stage="done")
-    except Exception as error:
+    except Exception as error:  # A broken install can raise anything, and the doctor reports it.
         absent = isinstance(error, ModuleNotFoundError) and error.name == name
         note(error=f"{type(error).__name__}: {error}", absent=absent)
 
