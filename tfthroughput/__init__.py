@@ -6,6 +6,8 @@ The names load on first use, so importing the package starts nothing and touches
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tfthroughput._util.requirements import needed_by
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
@@ -38,10 +40,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "memory":
-        return importlib.import_module(f"{__name__}.memory")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with needed_by(f"tfthroughput.{name}"):
+        if name == "memory":
+            return importlib.import_module(f"{__name__}.memory")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -22,6 +22,7 @@ from tfthroughput._gpu.nvml import Card, Nvml, NvmlUnavailable
 from tfthroughput._gpu.sampler import read_cards
 from tfthroughput._util import machine, usercode
 from tfthroughput._util.log import logger
+from tfthroughput._util.requirements import needed_by
 
 __all__ = ["Usage", "allow_growth", "find_batch_size", "set_limit", "usage"]
 
@@ -302,7 +303,8 @@ def _cards() -> list[Card]:
 def _totals(framework: str) -> dict[int, int | None]:
     """The size of each card that the framework may use, by CUDA number."""
     if framework == "tensorflow":
-        gpus = importlib.import_module("tensorflow").config.get_visible_devices("GPU")
+        with needed_by("tfthroughput.memory"):
+            gpus = importlib.import_module("tensorflow").config.get_visible_devices("GPU")
         ordinals = [frameworks.tensorflow_ordinal(gpu) for gpu in gpus]
     elif framework == "torch":
         ordinals = list(range(importlib.import_module("torch").cuda.device_count()))

@@ -69,6 +69,17 @@ def test_a_broken_install_is_named(examine, install, cause, words):
     assert words in result["cause"]["message"] + result["cause"]["fix"]
 
 
+@pytest.mark.parametrize(("files", "warned"), [("tensorflow/__init__.py,,", True), ("x,,", False)])
+def test_a_second_tensorflow_is_named(examine, tmp_path, monkeypatch, files, warned):
+    info = tmp_path / "tensorflow_rocm-2.15.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: tensorflow_rocm\nVersion: 2.15.0\n")
+    (info / "RECORD").write_text(files)
+    monkeypatch.syspath_prepend(tmp_path)
+    _, text = examine("")
+    assert ("and tensorflow-rocm 2.15.0" in text, "pip uninstall" in text) == (warned, warned)
+
+
 def test_an_import_that_hangs_is_given_up(examine, monkeypatch):
     monkeypatch.setattr(doctor, "_TIMEOUT_S", 1)
     code, text = examine("time.sleep(600)")

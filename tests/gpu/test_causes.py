@@ -12,6 +12,8 @@ from tfthroughput._gpu.nvml import Card
 MACHINE = Machine(card_on_bus=True, driver_version="550.54", cards=(Card("GPU-a", "T4", 0),))
 BLIND = Framework("tensorflow", "2.22.0", cuda_build=True, cuda_major=12, gpus=0, enabled_gpus=0)
 NO_DRIVER = {"cards": (), "driver_failure": ("no-driver", "no NVIDIA driver was found")}
+OLD = {"version": "2.10.1", "cuda_major": 11}
+DLL = "Could not load dynamic library 'cudnn64_8.dll'; Cannot dlopen some GPU libraries."
 DLOPEN = (
     "Could not load dynamic library 'libcudnn.so.9'; dlerror: ...\n"
     "Could not load dynamic library 'libnvinfer.so.8'; dlerror: ...\n"
@@ -28,6 +30,14 @@ DLOPEN = (
         (NO_DRIVER | {"system": "WSL2", "card_on_bus": False}, {}, "no-gpu", "not inside WSL2"),
         ({"system": "Windows"}, {"cuda_build": False}, "native-windows", "wsl --install"),
         ({"system": "Windows"}, {"name": "torch", "cuda_build": False}, "cpu-build", "pytorch.org"),
+        (
+            {"system": "Windows"},
+            OLD | {"log": DLL},
+            "missing-libraries",
+            "libraries: cudnn64_8.dll",
+        ),
+        ({"system": "Windows"}, OLD, "not-listed", "cudatoolkit=11.2 cudnn=8.1"),
+        ({"system": "Windows"}, OLD | {"cuda_build": False}, "cpu-build", "tensorflow==2.10.1"),
         ({"visible_devices": "-1"}, {}, "hidden", "CUDA_VISIBLE_DEVICES='-1'"),
         ({"visible_devices": "1"}, {}, "hidden", "unset CUDA_VISIBLE_DEVICES"),
         ({}, {"name": "jax", "cpu_only": True}, "hidden", "unset JAX_PLATFORMS"),

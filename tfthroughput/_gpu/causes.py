@@ -1,6 +1,7 @@
 """Names the reason that a framework is not using a GPU, and the command that mends it."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tfthroughput._gpu import frameworks
@@ -53,6 +54,19 @@ def title(framework: Framework) -> str:
 
 def install_command(framework: str) -> str:
     return _INSTALL.get(framework, f"pip install {framework}")
+
+
+def _is_tensorflow_before(framework: Framework, minor: int) -> bool:
+    found = re.match(r"2\.(\d+)", framework.version or "")
+    return framework.name == "tensorflow" and found is not None and int(found[1]) < minor
+
+
+def _install_cuda(framework: Framework) -> str:
+    """pip can bring TensorFlow's CUDA libraries only from 2.14 on."""
+    if not _is_tensorflow_before(framework, 14):
+        return _INSTALL[framework.name]
+    toolkit, cudnn = ("11.2", "8.1") if _is_tensorflow_before(framework, 12) else ("11.8", "8")
+    return f"conda install -c conda-forge cudatoolkit={toolkit} cudnn={cudnn}"
 
 
 def find_cause(machine: Machine, framework: Framework) -> Cause | None:
@@ -114,7 +128,8 @@ def _build_cause(machine: Machine, framework: Framework) -> Cause | None:
             f"Keras's {name} backend does not train on a GPU.",
             "Set KERAS_BACKEND to tensorflow, jax or torch.",
         )
-    if machine.system == "Windows" and framework.name != "torch":
+    native = framework.name == "torch" or _is_tensorflow_before(framework, 11)
+    if machine.system == "Windows" and not native:
         since = " since version 2.11" if framework.name == "tensorflow" else ""
         return Cause(
             "native-windows",
@@ -133,9 +148,10 @@ def _build_cause(machine: Machine, framework: Framework) -> Cause | None:
         return Cause("hidden", message, "Run `unset JAX_PLATFORMS`, or remove it from the script.")
     if framework.cuda_build is False:
         if framework.name == "tensorflow":
+            install = "pip install tensorflow==2.10.1" if machine.system == "Windows" else install
             install = f"pip uninstall -y tensorflow-cpu tensorflow && {install}"
         fix = f"Run `{install}`."
-        if machine.system == "Windows":
+        if machine.system == "Windows" and framework.name == "torch":
             fix = "Install a CUDA build with the command from pytorch.org/get-started."
         return Cause("cpu-build", f"This build of {name} has no CUDA support.", fix)
     needed = _OLDEST_DRIVER.get(framework.cuda_major or 0, 0)
@@ -153,15 +169,19 @@ def _build_cause(machine: Machine, framework: Framework) -> Cause | None:
 def _start_cause(machine: Machine, framework: Framework) -> Cause:
     """Causes that only the framework's own log can prove."""
     name, log, card = title(framework), framework.log, machine.visible_cards[0]
-    install = f"Run `{_INSTALL[framework.name]}`"
+    install = f"Run `{_install_cuda(framework)}`"
     if "Cannot dlopen some GPU libraries" in log:
-        missing = sorted(set(re.findall(r"Could not load dynamic library '(libcu[^']+)'", log)))
+        missing = sorted(
+            set(re.findall(r"Could not load dynamic library '((?:lib)?cu[^']+)'", log))
+        )
         which = f": {', '.join(missing)}" if missing else ""
+        folders = "(site-packages/nvidia/*/lib) to LD_LIBRARY_PATH"
+        if _is_tensorflow_before(framework, 14):
+            folders = "to PATH" if machine.system == "Windows" else "to LD_LIBRARY_PATH"
         return Cause(
             "missing-libraries",
             f"{name} cannot load some CUDA libraries{which}.",
-            f"{install}. If they are installed, add their folders (site-packages/nvidia/*/lib) "
-            "to LD_LIBRARY_PATH.",
+            f"{install}. If they are installed, add their folders {folders}.",
         )
     if "Ignoring visible gpu device" in log:
         if "core count" in log:
@@ -188,6 +208,21 @@ def _start_cause(machine: Machine, framework: Framework) -> Cause:
         f"The driver lists the {card.name}, but {name} does not. Most often, CUDA libraries are "
         "missing.",
         f"{install}.{then}",
+    )
+
+
+def find_clash(tensorflows: Mapping[str, str]) -> Cause | None:
+    """Given the installed TensorFlows' versions by name, what is wrong if there are several."""
+    if len(tensorflows) < 2:
+        return None
+    listed = " and ".join(f"{name} {version}" for name, version in tensorflows.items())
+    keep = "tensorflow" if "tensorflow" in tensorflows else next(iter(tensorflows))
+    return Cause(
+        "two-tensorflows",
+        f"This environment has more than one TensorFlow: {listed}. They share one folder, so "
+        "each overwrites files of the other.",
+        f"Run `pip uninstall -y {' '.join(tensorflows)}`, and install only the one that you want, "
+        f"such as `pip install {keep}=={tensorflows[keep]}`.",
     )
 
 

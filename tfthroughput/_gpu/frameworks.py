@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 from tfthroughput._util import versions
@@ -46,7 +47,8 @@ def _configured_backend() -> str:
         open(os.path.join(home, "keras.json"), "rb") as file,
     ):
         return str(json.load(file)["backend"])
-    return "tensorflow"
+    installed = (name for name in _READERS if sys.modules.get(name) or find_spec(name))
+    return next(installed, "tensorflow")
 
 
 def has_started(framework: str) -> bool:
@@ -93,12 +95,15 @@ def _jax(jax: Any) -> Iterator[Allocation]:
             )
 
 
+_READERS = {"tensorflow": _tensorflow, "jax": _jax, "torch": _torch}
+
+
 def allocations() -> dict[int, Allocation]:
     """The tensors of the active framework, by CUDA number; empty where it won't say."""
     framework = active_framework()
     if not has_started(framework):
         return {}
-    reader = {"tensorflow": _tensorflow, "torch": _torch, "jax": _jax}[framework]
+    reader = _READERS[framework]
     # Some allocators keep no figures, and each says so in its own way.
     refusals = [ValueError, RuntimeError, KeyError]
     if framework == "tensorflow":

@@ -3,9 +3,11 @@
 import os
 import platform
 import queue
+import re
 import sys
 import threading
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,9 @@ from tfthroughput._util.log import tolerating
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _PATIENCE_S = 30.0
+_TENSORFLOWS = re.compile(
+    r"(intel-)?(tensorflow|tf-nightly)(-(cpu|gpu|intel|macos|rocm|aarch64|cpu-aws|avx512))?"
+)
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,21 @@ def inspect_machine() -> Machine:
         visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
         **_ask_driver(),
     )
+
+
+def installed_tensorflows() -> dict[str, str]:
+    """The version of each distribution that has put a `tensorflow` package here.
+
+    On Windows, macOS and Arm, some releases of `tensorflow` only require the one with the files.
+    """
+    found: dict[str, str] = {}
+    for distribution in metadata.distributions():
+        name = re.sub(r"[-_.]+", "-", distribution.metadata["Name"] or "").lower()
+        if _TENSORFLOWS.fullmatch(name):
+            files = distribution.read_text("RECORD")
+            if not files or "tensorflow/__init__.py" in files:
+                found.setdefault(name, distribution.version)
+    return dict(sorted(found.items()))
 
 
 def _major(version: object) -> int | None:

@@ -6,10 +6,15 @@ import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tfthroughput._diagnosis import Report, words
 from tfthroughput._diagnosis.report import REPORT_FILE
 from tfthroughput._util.log import logger, tolerating
+from tfthroughput._util.requirements import MissingPackage, needed_by
+
+if TYPE_CHECKING:
+    from tfthroughput._events.writer import EventWriter
 
 LogDir = str | os.PathLike[str] | None
 
@@ -70,14 +75,17 @@ class LogFolder:
     """`report.json` and an event file. If they cannot be written, it says so once and gives up."""
 
     def __init__(self, folder: Path, first_step: int = 0) -> None:
-        from tfthroughput._events.writer import EventWriter  # Takes most of a second.
-
         self.path = folder
+        self._writable = True
         self._lock = threading.Lock()
         self._events: EventWriter | None = None
         self._unsaved: Report | None = None
         try:
-            self._events = EventWriter(folder, first_step=first_step)
+            with needed_by("Logging events"):
+                from tfthroughput._events import writer  # Takes most of a second.
+            self._events = writer.EventWriter(folder, first_step=first_step)
+        except MissingPackage as error:
+            complain(f"only {REPORT_FILE} is written. {error}")
         except OSError as error:
             self._give_up(error)
 
@@ -98,6 +106,7 @@ class LogFolder:
             try:
                 if self._events:
                     self._events.report(step, report.to_dict())
+                if self._writable:
                     self._save(report)
             except OSError as error:
                 self._give_up(error)
@@ -121,6 +130,7 @@ class LogFolder:
             (self.path / REPORT_FILE).write_text(text, encoding="utf-8")
 
     def _close(self) -> None:
+        self._writable = False
         events, self._events = self._events, None
         if events:
             with tolerating("close the event file", OSError):

@@ -1,11 +1,13 @@
 """Records some steps for TensorBoard's Profile tab, with the step markers that Keras 3 omits."""
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tfthroughput._monitor.outputs import complain
 from tfthroughput._util.log import tolerating
+from tfthroughput._util.requirements import install_command
 
 
 def check_profile_steps(steps: Any, log_dir: Path | None) -> tuple[int, int] | None:
@@ -56,6 +58,9 @@ class Profiler:
                 self._last = 0
                 return
             self._started = True
+            if not find_spec("xprof") and not find_spec("tensorboard_plugin_profile"):
+                command = install_command("tensorboard-plugin-profile")
+                complain(f"a trace is being recorded. For TensorBoard to show it, run: {command}")
         except self._errors() as error:
             # The markers still serve a profiler that was running already.
             complain(f"no trace of its own is recorded: {error}")

@@ -1,13 +1,15 @@
 """The command line. Each command's module loads only when that command is run."""
 
 import argparse
+import contextlib
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tfthroughput import __version__
+from tfthroughput._util.requirements import MissingPackage, needed_by
 from tfthroughput.cli import output
 
 _RUN_USAGE = """tfthroughput run [--json] [--log-dir DIR] SCRIPT.py [ARGS ...]
@@ -16,10 +18,11 @@ _RUN_USAGE = """tfthroughput run [--json] [--log-dir DIR] SCRIPT.py [ARGS ...]
 
 def _ratio(text: str) -> float:
     try:
-        if 0 < float(text) < math.inf:
-            return float(text)
+        ratio = float(text)
     except ValueError:
-        pass
+        ratio = math.nan
+    if 0 < ratio < math.inf:
+        return ratio
     raise argparse.ArgumentTypeError(f"expected a ratio above 0, such as 0.9. Received: {text!r}")
 
 
@@ -105,18 +108,29 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
     return argv[:at], argv[at:]
 
 
+@contextlib.contextmanager
+def _requirements(command: str) -> Iterator[None]:
+    try:
+        with needed_by(f"`{command}`"):
+            yield
+    except MissingPackage as error:
+        raise output.CommandError(str(error)) from None
+
+
 def _run(options: argparse.Namespace, program: list[str]) -> int:
     if program in ([], ["--"]):
         raise output.CommandError(f"Name a script or a command.\nusage: {_RUN_USAGE}")
     if program[0] != "--":
-        from tfthroughput.cli.script import run_script
+        with _requirements("run"):
+            from tfthroughput.cli.script import run_script
 
         return run_script(program, options.log_dir, options.json)
     if options.log_dir:
         raise output.CommandError(
             "--log-dir is for scripts. To keep a command's figures, use --json."
         )
-    from tfthroughput.cli.command import run_command
+    with _requirements("run"):
+        from tfthroughput.cli.command import run_command
 
     return run_command(program[1:], options.json)
 
@@ -155,7 +169,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.command == "run":  # What its program raises is not ours to handle.
             return _run(options, program)
         try:
-            return _dispatch(options)
+            with _requirements(options.command):
+                return _dispatch(options)
         except KeyboardInterrupt:
             return 130
         except BrokenPipeError:  # As after `| head`. Python would complain again as it exits.

@@ -16,8 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from tfthroughput._gpu import frameworks
-from tfthroughput._gpu.causes import Cause, find_cause, find_warning, install_command, title
-from tfthroughput._gpu.install import Framework, Machine, inspect_machine
+from tfthroughput._gpu.causes import (
+    Cause,
+    find_cause,
+    find_clash,
+    find_warning,
+    install_command,
+    title,
+)
+from tfthroughput._gpu.install import Framework, Machine, inspect_machine, installed_tensorflows
 from tfthroughput._util.log import tolerating
 from tfthroughput.cli import output
 
@@ -39,7 +46,8 @@ def doctor(backend: str | None, as_json: bool) -> int:
     machine = inspect_machine()
     framework, failure = _try_framework(name)
     cause = failure or find_cause(machine, framework)
-    warning = find_warning(framework)
+    clash = find_clash(installed_tensorflows()) if name == "tensorflow" else None
+    warning = clash or find_warning(framework)
     if as_json:
         output.say_json(
             {
