@@ -9,8 +9,8 @@ from tfthroughput._diagnosis.measurements import Times
 from tfthroughput._monitor import gil
 from tfthroughput._monitor.batches import Describer
 from tfthroughput._monitor.clock import StepClock, time_lost
-from tfthroughput._monitor.ledger import Ledger, Step
 from tfthroughput._monitor.loop import GraphFetch, Loop
+from tfthroughput._monitor.step_statistics import Step, StepStatistics
 
 BATCH = (np.zeros((32, 8), "float32"), np.zeros(32, "int64"))
 
@@ -90,26 +90,26 @@ def test_only_the_idle_part_of_a_call_with_several_steps_is_lost():
     assert time_lost(0.0, 0.1, [(0.01 * n, 0.01 * n) for n in range(10)]) == 0
 
 
-def ledger_of(waits, computes=None):
-    ledger = Ledger()
+def statistics_of(waits, computes=None):
+    steps = StepStatistics()
     for n, wait_s in enumerate(waits):
         times = Times(1, 1, 32, wait_s, computes[n] if computes else 0.01)
-        ledger.add(Step(times, {}, n + 1), ((32,),))
-    return ledger
+        steps.add(Step(times, {}, n + 1), ((32,),))
+    return steps
 
 
 def test_batches_that_were_made_ahead_are_warm_up():
-    account = ledger_of([0, 0, 60]).read()
+    account = statistics_of([0, 0, 60]).read()
     assert (account["steps"], account["times"].steps, account["times"].wait_s) == (3, 1, 60)
-    assert ledger_of([0] * 9 + [0.03] * 40).read()["times"].steps == 40
+    assert statistics_of([0] * 9 + [0.03] * 40).read()["times"].steps == 40
 
 
 def test_one_slow_fetch_does_not_make_warm_up_of_the_steps_before():
-    assert ledger_of([0] * 20 + [0.6, 0, 0]).read()["times"].steps == 22
+    assert statistics_of([0] * 20 + [0.6, 0, 0]).read()["times"].steps == 22
 
 
 def test_a_second_compilation_is_warm_up():
-    account = ledger_of([0] * 10, [3, 2] + [0.01] * 8).read()
+    account = statistics_of([0] * 10, [3, 2] + [0.01] * 8).read()
     assert (account["warmup_s"], account["times"].steps) == (5, 8)
 
 
@@ -124,10 +124,10 @@ def test_memory_does_not_grow_with_the_number_of_steps():
 
     machine = Machine(0)
     machine.run([0.001] * 4000, 0.01)
-    machine.loop.ledger.points.clear()
+    machine.loop.statistics.intervals.clear()
     before = footprint(machine.loop, set())
     machine.run([0.001] * 28000, 0.01)
-    machine.loop.ledger.points.clear()
+    machine.loop.statistics.intervals.clear()
     assert footprint(machine.loop, set()) <= before + 20
     assert machine.loop.steps == 32000
 

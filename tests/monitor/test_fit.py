@@ -14,7 +14,7 @@ from benchmarks.monitor_workloads import keras
 from tests.monitor import sources
 from tests.monitor.helpers import FRACTIONS, fit, fit_starved
 from tfthroughput import ThroughputMonitor
-from tfthroughput._monitor import attachment, ledger, outputs, sampler
+from tfthroughput._monitor import attachment, outputs, sampler, step_statistics
 from tfthroughput._util import versions
 
 SOURCES = {"generator": sources.generator, "pydataset": sources.Indexed, "tf.data": sources.dataset}
@@ -131,7 +131,7 @@ def test_when_fit_raises_the_model_is_as_it_was_and_the_report_is_saved(model, f
 
 
 def test_a_fault_in_the_monitor_does_not_end_the_run(model, monkeypatch, capsys):
-    monkeypatch.setattr(ledger.Ledger, "add", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(step_statistics.StepStatistics, "add", lambda *_, **__: 1 / 0)
     monitor = ThroughputMonitor()
     history = model.fit(w.Indexed(0, 3), epochs=2, validation_data=(w.X, w.Y), callbacks=[monitor])
     assert len(history.history["val_loss"]) == 2

@@ -1,9 +1,9 @@
 """Measures a run: where each step's time goes, and which lines the data waits on.
 
-    callback or watch -> Loop -> StepClock -> Ledger ---+
-      (training thread)                                 +-> Measurements -> Report -> outputs
-    Session's thread -> stacks -> SourceProfile --------+
-    GpuSampler's thread --------------------------------+
+    callback or watch -> Loop -> StepClock -> StepStatistics -+
+      (training thread)                                       +-> Measurements -> Report -> outputs
+    Session's thread -> stacks -> SourceProfile --------------+
+    GpuSampler's thread --------------------------------------+
 
 The model is never touched. `attachment` works on the objects that `fit` makes for one call.
 """

@@ -12,8 +12,8 @@ from tfthroughput._diagnosis.measurements import Measurements, ShortEpoch, Sourc
 from tfthroughput._monitor import batches, gil
 from tfthroughput._monitor.batches import Batch
 from tfthroughput._monitor.clock import COMPUTE, OVERHEAD, WAIT, StepClock, time_lost
-from tfthroughput._monitor.ledger import Ledger, Step
 from tfthroughput._monitor.source_profile import SourceProfile
+from tfthroughput._monitor.step_statistics import Step, StepStatistics
 from tfthroughput._util.log import logger, tolerating
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ def _gaps() -> Iterator[int]:
 
 
 class Loop:
-    """Turns the events of a loop into steps in a `Ledger`.
+    """Turns the events of a loop into steps in `StepStatistics`.
 
     Now and then a step is a calibration step. It waits for a device that runs ahead, to time it,
     and it shortens the switch interval if the source has a thread of its own: see `gil`.
@@ -95,7 +95,7 @@ class Loop:
 
     def __init__(self, clock: StepClock | None = None) -> None:
         self.clock = clock or StepClock()
-        self.ledger = Ledger()
+        self.statistics = StepStatistics()
         self.profile = SourceProfile()
         self.source = Source()
         self.split = True
@@ -224,7 +224,7 @@ class Loop:
         self._hurry_if(not self._to_calibration and self.profile.in_background)
 
     def catch_up(self) -> None:
-        """Enters the steps in the ledger. Any thread may call it.
+        """Enters the steps in the statistics. Any thread may call it.
 
         Code that runs once between two steps runs on cold caches, at a tenth of its speed. So the
         training thread only notes each step down, and this is done for many at a time.
@@ -236,18 +236,18 @@ class Loop:
                 self._enter(_with_graph_fetches(record, fetches) if fetches else record)
 
     def _enter(self, record: _Record) -> None:
-        got, first = record.batches, not self.ledger.steps
+        got, first = record.batches, not self.statistics.steps
         if first and not got:
             self.split = False
         step = self._step(record.spent, len(got) or record.steps, got, record.memory_bytes)
         times = step.times
         if record.left_out:
-            self.ledger.leave_out(times.steps)
+            self.statistics.leave_out(times.steps)
             return
         if not first and self.profile.in_background and not self.clock.runs_ahead:
             held = self.profile.holds_gil
-            self.ledger.contention.add(times, hurried=record.hurried, gil_is_held=held)
-        self.ledger.add(step, got[-1].shapes if got else (), compiles=record.compiles)
+            self.statistics.contention.add(times, hurried=record.hurried, gil_is_held=held)
+        self.statistics.add(step, got[-1].shapes if got else (), compiles=record.compiles)
         if got:
             self._batch_bytes = max(self._batch_bytes or 0, got[0].bytes or 0) or None
         if not first:
@@ -262,12 +262,12 @@ class Loop:
         if not self.split:
             parts, spent = (0.0, sum(parts), 0.0, 0.0), {}
         times = Times(steps, min(1, steps), sum(batch.samples for batch in got), *parts)
-        return Step(times, spent, self.ledger.steps + steps, memory_bytes)
+        return Step(times, spent, self.statistics.steps + steps, memory_bytes)
 
     @property
     def steps(self) -> int:
         self.catch_up()
-        return self.ledger.steps
+        return self.statistics.steps
 
     def starved(self) -> bool:
         """Whether it is worth finding out, just now, what the source is doing."""
@@ -275,12 +275,12 @@ class Loop:
             return True
         usual_s = self._recent_s * 0.05 / (1 - 0.95**self.calls)
         late = self.clock.now() - self.step_began > 2 * usual_s + 0.05
-        return late or self.ledger.contention.found
+        return late or self.statistics.contention.found
 
     def pass_ends(self) -> None:
         """What comes between epochs happens too seldom to be calibrated, so it is hurried."""
         self.drain()
-        self._hurry_if(self.ledger.contention.found)
+        self._hurry_if(self.statistics.contention.found)
 
     def epoch_begins(self) -> None:
         self.epochs += 1
@@ -307,7 +307,7 @@ class Loop:
         self.drain()
         self.clock.take_overhead()  # Tidying up is no part of a step.
         if self.steps and self.split:
-            self.ledger.add(self._step(self.clock.take(), 0, (), self.memory_bytes))
+            self.statistics.add(self._step(self.clock.take(), 0, (), self.memory_bytes))
         self.abandon()
 
     def relax(self) -> None:
@@ -319,15 +319,15 @@ class Loop:
         """Drops the step in progress. Safe from any thread once the loop has been left."""
         self.relax()
         self.catch_up()
-        self.ledger.leave_out(len(self._batches))
+        self.statistics.leave_out(len(self._batches))
         self._batches = []
         self.clock.take()
         self.profile.poll_feeds()
 
     def measurements(self) -> Measurements:
         self.catch_up()
-        account = self.ledger.read()
-        times = account["times"]
+        fields = self.statistics.read()
+        times = fields["times"]
         step_s = times.per_step(times.total_s)
         source = self.profile.read(
             dataclasses.replace(self.source, batch_bytes=self._batch_bytes),
@@ -336,7 +336,7 @@ class Loop:
             has_states=sys.platform == "linux",
         )
         return Measurements(
-            **account,
+            **fields,
             epochs=self.epochs,
             split=self.split,
             short_epoch=self._short_epoch,

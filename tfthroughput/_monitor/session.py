@@ -144,7 +144,7 @@ class Session:
         return f"Validating, which the progress bar does not show: {steps} in {length_s:.0f} s."
 
     def _plot(self) -> None:
-        points, values = self.loop.ledger.points, {}
+        points, values = self.loop.statistics.intervals, {}
         while points and self._folders:
             step, times = points.popleft()
             values = {f"throughput/{k}": v for k, v in rates(times, self.loop.split).items()}
@@ -305,7 +305,7 @@ class Session:
 
     def _conclude(self) -> None:
         self.active.abandon()
-        self.loop.ledger.settle()
+        self.loop.statistics.settle()
         if self._cause_finder:
             self._cause_finder.join(_PATIENCE_S)
         self._final = self._diagnose()

@@ -83,18 +83,18 @@ def _least(a: int | None, b: int | None) -> int | None:
     return a or b if a is None or b is None else min(a, b)
 
 
-class Ledger:
-    """The account of one loop. The training thread writes it, and any thread may read it.
+class StepStatistics:
+    """The step times of one loop. The training thread writes them, and any thread may read them.
 
     Attributes:
         steps: Every step so far.
-        points: Step numbers and the times up to them, for TensorBoard. The reader takes them away.
+        intervals: The steps in short intervals, for TensorBoard. The reader takes them away.
     """
 
     def __init__(self) -> None:
         self.steps = 0
         self.contention = Contention()
-        self.points: deque[tuple[int, Times]] = deque(maxlen=1024)
+        self.intervals: deque[tuple[int, Times]] = deque(maxlen=1024)
         self._lock = threading.RLock()
         self._warmup_s = 0.0
         self._opening: list[Step] | None = []
@@ -163,7 +163,7 @@ class Ledger:
 
     def _plot(self) -> None:
         if (times := self._totals.times - self._plotted).steps:
-            self.points.append((self._last_number, times))
+            self.intervals.append((self._last_number, times))
             self._plotted = self._totals.times
 
     def settle(self) -> None:
