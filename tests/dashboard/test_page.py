@@ -76,6 +76,7 @@ def check_values(page, url, logs):
     frame = open_tab(page, url, "before", "after")
     before, after = (Report.load(logs / name) for name in ("before", "after"))
     expect(frame.locator("h2")).to_have_text(["before", "after"])
+    expect(frame.locator(".state-name")).to_have_text(["finished", "finished"])
     left, right = (frame.locator("article").nth(n) for n in (0, 1))
     expect(left.locator(".verdict")).to_have_text(before.verdict)
     expect(left.locator(".headline").last).to_have_text(before.summary.replace("`", ""))

@@ -260,6 +260,7 @@ class Attachment:
         session.guard(session.loop.pause)
         try:
             dispatch(logs)  # The progress bar ends its line here.
+            session.completed = True
         finally:
             session.close()
         session.sign_off(mid_line=False)

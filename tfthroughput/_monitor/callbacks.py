@@ -186,6 +186,7 @@ class ThroughputMonitor(_Callback):
             session.guard(session.validation_ends)
         else:
             session.guard(self._end_unsplit_step)
+            session.completed = True
             session.close()
             session.sign_off(mid_line=session.mid_line and session.mode != "fit")
 

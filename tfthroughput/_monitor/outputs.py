@@ -4,12 +4,14 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tfthroughput._diagnosis import Report, words
 from tfthroughput._diagnosis.report import REPORT_FILE
+from tfthroughput._events.status import HEARTBEAT_S, Status
 from tfthroughput._util.log import logger, tolerating
 from tfthroughput._util.requirements import MissingPackage, needed_by
 
@@ -72,7 +74,11 @@ class Console:
 
 
 class LogFolder:
-    """`report.json` and an event file. If they cannot be written, it says so once and gives up."""
+    """`report.json` and an event file.
+
+    If they are deleted, it says so and makes them again. If they cannot be written, it says so once
+    and gives up.
+    """
 
     def __init__(self, folder: Path, first_step: int = 0) -> None:
         self.path = folder
@@ -80,32 +86,54 @@ class LogFolder:
         self._lock = threading.Lock()
         self._events: EventWriter | None = None
         self._unsaved: Report | None = None
+        self._status_kind: tuple[str, bool] | None = None
+        self._status_due = 0.0
         try:
-            with needed_by("Logging events"):
-                from tfthroughput._events import writer  # Takes most of a second.
-            self._events = writer.EventWriter(folder, first_step=first_step)
+            self._open(first_step)
         except MissingPackage as error:
             complain(f"only {REPORT_FILE} is written. {error}")
         except OSError as error:
             self._give_up(error)
 
+    def _open(self, first_step: int) -> None:
+        with needed_by("Logging events"):
+            from tfthroughput._events import writer  # Takes most of a second.
+        self._events = writer.EventWriter(self.path, first_step=first_step)
+
     def _give_up(self, error: OSError) -> None:
         complain(f"cannot write to {self.path} ({error.strerror}), so this run is not logged.")
         self._close()
 
-    def scalars(self, step: int, values: Mapping[str, float | None]) -> None:
+    def _write(self, write: "Callable[[EventWriter], None]") -> None:
         with self._lock:
             try:
+                # Writing to a deleted file raises nothing, and nobody can read it.
+                if (lost := self._events) and not lost.path.exists():
+                    lost.close()
+                    self._open(lost.offset)
+                    complain(
+                        f"the log in {self.path} was deleted or moved. A new one is begun there, "
+                        "whose charts start at this step."
+                    )
                 if self._events:
-                    self._events.scalars(step, values)
+                    write(self._events)
             except OSError as error:
                 self._give_up(error)
 
+    def scalars(self, step: int, values: Mapping[str, float | None]) -> None:
+        self._write(lambda events: events.scalars(step, values))
+
+    def status(self, status: Status) -> None:
+        """Logs it if it is of a new kind, or if the last one was `HEARTBEAT_S` ago."""
+        kind, now = (status.phase, bool(status.stalled_s)), time.monotonic()
+        if kind != self._status_kind or now >= self._status_due:
+            self._status_kind, self._status_due = kind, now + HEARTBEAT_S
+            self._write(lambda events: events.status(status))
+
     def report(self, step: int, report: Report) -> None:
+        self._write(lambda events: events.report(step, report.to_dict()))
         with self._lock:
             try:
-                if self._events:
-                    self._events.report(step, report.to_dict())
                 if self._writable:
                     self._save(report)
             except OSError as error:

@@ -116,6 +116,10 @@ class Sampler:
             )
             profile.add_memory(loop.calls, loop.memory_bytes, in_source=bool(look.sightings))
 
+    def source_line(self, loop: Loop) -> Line | None:
+        """Where the source was at the last sample, if it was at work."""
+        return loop.profile.feed_line() or self._line
+
     def stall(self, loop: Loop) -> str | None:
         """A message, each time that a wait for one batch has doubled in length."""
         phase, since = loop.clock.phase, loop.clock.since
@@ -133,6 +137,6 @@ class Sampler:
         message = f"Waiting for a batch for {length}."
         if phase != WAIT:
             message = f"The source has been at work for {length} of this step."
-        if line := loop.profile.feed_line() or self._line:
+        if line := self.source_line(loop):
             message += f" It is at {text.place(*line)}  {source_text(line)}"
         return words.printable(message.rstrip())

@@ -14,10 +14,13 @@ from tfthroughput import _gpu as gpu
 from tfthroughput._diagnosis import Report, diagnose, words
 from tfthroughput._diagnosis.judge import rates
 from tfthroughput._diagnosis.measurements import Setup
+from tfthroughput._events import SLOWEST_TAG
+from tfthroughput._events.status import Status
 from tfthroughput._monitor import frameworks, sampler, stacks
 from tfthroughput._monitor.loop import Loop
 from tfthroughput._monitor.outputs import Console, LogFolder, report_failure, run_folder
 from tfthroughput._monitor.profiler import Profiler
+from tfthroughput._monitor.run_status import current_status
 from tfthroughput._util import machine
 from tfthroughput._util.log import tolerating
 
@@ -37,6 +40,7 @@ class Session:
         active: The loop that the training thread is in.
         mid_line: Whether a progress bar leaves the cursor in the middle of a line.
         failed: Whether the monitor has broken down. It then keeps out of the way.
+        completed: Whether a close now would be the run's normal end.
         on_close: What to undo at the close.
     """
 
@@ -47,7 +51,7 @@ class Session:
         self.console: Console | None = None
         self.profiler: Profiler | None = None
         self.mid_line = False
-        self.failed = False
+        self.failed = self.completed = False
         self.on_close: list[Callable[[], None]] = []
         self.trainer = threading.get_ident()
         self._model = model
@@ -100,6 +104,7 @@ class Session:
 
     def open(self, anchor: FrameType | None = None) -> None:
         self.trainer, self._anchor, self._final = threading.get_ident(), anchor, None
+        self.completed = self.mode == "watch"  # Its loop may be left at any step.
         self._logged_steps = self.loop.steps
         self._warmup_cards = self._gpu.summary()
         self._gpu.start()
@@ -128,6 +133,7 @@ class Session:
                     poll_at = now + (_POLL_S if loop.calls > 10 else _POLL_S / 5)
                     self.active.profile.poll_feeds()
                     self._plot()
+                    self._log_progress(watcher.source_line(self.active))
                     if now >= save_at and self._folders:
                         save_at = now + min(60.0, max(FIRST_REPORT_S, (now - began) / 10))
                         self._save(self._diagnose())
@@ -144,16 +150,33 @@ class Session:
         return f"Validating, which the progress bar does not show: {steps} in {length_s:.0f} s."
 
     def _plot(self) -> None:
-        points, values = self.loop.statistics.intervals, {}
-        while points and self._folders:
-            step, times = points.popleft()
+        intervals = self.loop.statistics.intervals
+        while intervals and self._folders:
+            step, times, slowest_step, slowest_s = intervals.popleft()
             values = {f"throughput/{k}": v for k, v in rates(times, self.loop.split).items()}
-            if not points:
+            if not intervals:
                 values["throughput/worker_busy_fraction"] = self._worker_busy_fraction()
                 for reading in self._gpu.latest():
                     values |= reading.scalars()
             for folder in self._folders:
+                folder.scalars(slowest_step - self._logged_steps, {SLOWEST_TAG: 1000 * slowest_s})
                 folder.scalars(max(0, step - self._logged_steps), values)
+
+    def _log_progress(self, source_line: stacks.Line | None) -> None:
+        if self._folders:
+            loop = self.active
+            self._log_status(current_status(loop, loop is not self.loop, source_line, self.trainer))
+
+    def _log_end(self) -> None:
+        ending = "finished" if self.completed else "interrupted"
+        self._log_status(Status("unmonitored" if self.failed else ending))
+
+    def _log_status(self, status: Status) -> None:
+        if not self.failed:
+            self.loop.catch_up()
+        step = self.loop.statistics.steps - self._logged_steps
+        for folder in self._folders:
+            folder.status(dataclasses.replace(status, step=step, continues=self._logged_steps > 0))
 
     def _worker_busy_fraction(self) -> float | None:
         """Since the last figure. Workers report in bursts, so a brief stretch gives none."""
@@ -295,11 +318,12 @@ class Session:
         """Gives back all that the session holds. No failure keeps back the rest, or gets out."""
         actions = [self._gpu.stop, *reversed(self.on_close), self.active.relax]
         actions += [self.profiler.stop] if self.profiler else []
-        actions += [folder.close for folder in self._folders]
-        self.on_close, self._folders = [], []
+        actions += [self._log_end, *(folder.close for folder in self._folders)]
+        self.on_close = []
         for action in actions:
             with tolerating("tidy up after the monitor", Exception):
                 action()
+        self._folders = []
         self._thread = self._anchor = self._model = None
         atexit.unregister(self.close)
 

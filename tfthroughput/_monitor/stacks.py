@@ -247,6 +247,11 @@ def _may_hold(stack: list[FrameType], anchor: FrameType) -> bool:
     return broken or anchor in stack
 
 
+def current_line(thread: int) -> Line | None:
+    """The innermost line of the user's that another thread is running."""
+    return _read(_threads()[0].get(thread, [])).line
+
+
 def is_on_stack(anchor: FrameType, thread: int) -> bool:
     """False only if the function of `anchor` has surely been left."""
     if thread == threading.get_ident():

@@ -13,6 +13,7 @@ from tfthroughput._monitor.gil import Contention
 _STRETCHES = 64
 _OPENING_CALLS = 32
 _KNOWN_SHAPES = 4096
+_LONGEST_INTERVAL_S = 5.0
 # One for a short last batch, and one for the general shape that TensorFlow then settles on.
 _USUAL_COMPILES = 2
 
@@ -24,6 +25,15 @@ class Step(NamedTuple):
     callbacks_s: Mapping[str, float]
     number: int
     memory_bytes: int | None = None
+
+
+class Interval(NamedTuple):
+    """Consecutive steps that are logged as one point, and the slowest of them."""
+
+    last_step: int
+    times: Times
+    slowest_step: int
+    slowest_s: float
 
 
 def _starved(step: Step) -> bool:
@@ -94,14 +104,15 @@ class StepStatistics:
     def __init__(self) -> None:
         self.steps = 0
         self.contention = Contention()
-        self.intervals: deque[tuple[int, Times]] = deque(maxlen=1024)
+        self.intervals: deque[Interval] = deque(maxlen=1024)
         self._lock = threading.RLock()
         self._warmup_s = 0.0
         self._opening: list[Step] | None = []
         self._totals = _Totals()
-        self._plotted = Times()
-        self._plot_at_s = 0.0
+        self._before_interval = Times()
         self._last_number = 0
+        self._slowest = (0.0, 0)  # Of the open interval: seconds, and the step's number.
+        self._between_steps_s = 0.0
         self._shapes: set[Shapes] = set()
         self._compute_s: deque[float] = deque(maxlen=9)
         self._compiles = Compiles()
@@ -149,32 +160,48 @@ class StepStatistics:
 
     def _record(self, step: Step) -> None:
         if self._opening is None:
-            self._totals.add(step, self.contention.corrected(step.times))
-            self._last_number = step.number
-            total_s = self._totals.times.total_s
-            if total_s >= self._plot_at_s:  # Every step at first, and later one in five seconds.
-                self._plot_at_s = total_s + min(5.0, total_s / 100)
-                self._plot()
+            self._add_to_interval(step)
             return
         self._opening.append(step)
         long = len(self._opening) >= 6 and sum(s.times.total_s for s in self._opening) >= 10
         if long or len(self._opening) >= _OPENING_CALLS:
             self.settle()
 
-    def _plot(self) -> None:
-        if (times := self._totals.times - self._plotted).steps:
-            self.intervals.append((self._last_number, times))
-            self._plotted = self._totals.times
+    def _add_to_interval(self, step: Step) -> None:
+        """An interval is one step at first, and grows with the run. A longer step stands alone."""
+        so_far, times = self._totals.times, step.times
+        interval_s = min(_LONGEST_INTERVAL_S, so_far.total_s / 100)
+        # What happens at the end of an epoch holds up the step after it.
+        call_s = self._between_steps_s + times.total_s
+        self._between_steps_s = 0.0 if times.steps else call_s
+        if call_s >= interval_s:
+            self._close_interval()
+        self._totals.add(step, self.contention.corrected(times))
+        if not times.steps:
+            return
+        # The steps of one call are not timed apart, so any excess is taken to be the last one's.
+        others_s = (times.steps - 1) * so_far.per_step(so_far.total_s if so_far.steps else call_s)
+        step_s = max(call_s - others_s, call_s / times.steps)
+        self._slowest = max(self._slowest, (step_s, step.number))
+        self._last_number = step.number
+        if self._totals.times.total_s - self._before_interval.total_s >= interval_s:
+            self._close_interval()
+
+    def _close_interval(self) -> None:
+        if (times := self._totals.times - self._before_interval).steps:
+            slowest_s, slowest_step = self._slowest
+            self.intervals.append(Interval(self._last_number, times, slowest_step, slowest_s))
+            self._before_interval, self._slowest = self._totals.times, (0.0, 0)
 
     def settle(self) -> None:
-        """Decides for good where warm-up ended, and plots what has not been plotted."""
+        """Decides for good where warm-up ended, and closes the open interval."""
         with self._lock:
             opening, self._opening = self._opening or [], None
             length = warmup_length([step for step in opening if step.times.calls])
             self._warmup_s += sum(step.times.total_s for step in opening[:length])
             for step in opening[length:]:
                 self._record(step)
-            self._plot()
+            self._close_interval()
 
     def read(self) -> dict[str, Any]:
         """Its fields of `Measurements`."""

@@ -83,6 +83,9 @@ def _one_pass(source: Any, session: Session) -> Generator[Any, None, None]:
                 return
             session.guard(_step_ends, session)
         session.guard(loop.pause)
+    except (Exception, KeyboardInterrupt):  # From the source. The body's errors do not come here.
+        session.completed = loop.epochs != epoch
+        raise
     finally:
         if loop.epochs == epoch:
             session.close()
