@@ -1,0 +1,112 @@
+"""Runs instrumented code in this process, as a child would."""
+
+import builtins
+import contextlib
+import itertools
+import linecache
+import random
+import textwrap
+import time
+import types
+
+import numpy as np
+from PIL import Image
+
+from tfthroughput._reuse import runtime
+from tfthroughput._reuse.instrument import BUILTIN, Instrumenter
+from tfthroughput._reuse.session import Request, Session
+from tfthroughput._rewrite.text import patched
+from tfthroughput._state.walk import Walk
+
+PRELUDE = """
+import io, os, random, time
+import numpy as np
+from PIL import Image
+
+def slow(value, count=time.sleep):
+    count(0.002)  # By this name it looks cheap, so it is only ever reused with its caller.
+    return value
+"""
+_numbers = itertools.count()
+
+
+def module_of(text, **names):
+    """A new module of the user's, as a notebook cell would make it."""
+    text, file = PRELUDE + textwrap.dedent(text), f"<reuse-{next(_numbers)}>"
+    linecache.cache[file] = (0, None, text.splitlines(True), file)
+    module = types.ModuleType("__main__")
+    vars(module).update(names)
+    exec(compile(text, file, "exec"), vars(module))
+    return module
+
+
+def draws():
+    state = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+@contextlib.contextmanager
+def reusing(*roots, request=None):
+    """Instruments all that `roots` can reach, and gives the session."""
+    walk = Walk({str(number): root for number, root in enumerate(roots)})
+    functions = list({f: None for found in walk.functions.values() for f in found})
+    instrumenter = Instrumenter(functions)
+    patches = instrumenter.patches({})
+    session, originals = Session(request or Request()), {f: f.__code__ for f in functions}
+    runtime.install(session.settings(instrumenter.program), patches, draws)
+    try:
+        for function, code in originals.items():
+            function.__code__ = patched(code, patches)
+        yield session
+    finally:
+        for function, code in originals.items():
+            function.__code__ = code
+        session.counts()
+        runtime.install(None, {}, draws)
+        vars(builtins).pop(BUILTIN).close()
+        session.close()
+
+
+def compared(text, paths, epochs=3, between=None):
+    """Runs `load(path)` from `text` over some epochs, checks it against a plain run, and returns
+    the counts. `between(module, epoch)` runs after each epoch."""
+
+    def results(module):
+        seed()
+        for epoch in range(epochs):
+            yield from (frozen(module.load(path)) for path in paths)
+            if between:
+                between(module, epoch)
+
+    plain, module = list(results(module_of(text))), module_of(text)
+    with reusing(module.load) as session:
+        assert list(results(module)) == plain
+    assert not any(counts.problem for counts in session.counts())
+    return session.counts()
+
+
+def hits(session):
+    return sum(counts.hits for counts in session.counts())
+
+
+def frozen(value):
+    """All that later code could tell about a value, in a form that compares with `==`."""
+    if isinstance(value, np.ndarray):
+        return str(value.dtype), value.shape, value.strides, value.flags.writeable, value.tobytes()
+    if isinstance(value, Image.Image):
+        return type(value), value.mode, value.size, value.getpalette(), value.tobytes()
+    if isinstance(value, dict):
+        return type(value), frozen(list(value.items()))
+    if isinstance(value, list | tuple):
+        return type(value), [frozen(item) for item in value]
+    return type(value), repr(value)
+
+
+def seed(number=0):
+    random.seed(number)
+    np.random.seed(number)
+
+
+def settle():
+    """Waits until files that were just written are old enough to be trusted."""
+    time.sleep(0.03)

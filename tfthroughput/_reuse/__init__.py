@@ -1,0 +1,26 @@
+"""Keeps the results of work that is the same in every epoch, such as decoding and resizing.
+
+In the training process:
+
+    session     the option, the store's files, warnings
+    liveness    which variables are read after a statement
+    terms       what a statement reads
+    chains      statements that could be skipped together, and where they could be cut
+    instrument  compiles the user's functions with the calls that `runtime` answers
+
+In each child process:
+
+    runtime     answers instrumented code
+    attempt     one look-up, and on a miss the recording of a result
+    site        where to cut, and what to admit
+    keys        digests all that the steps can read
+    effects     notices draws, effects and reads of files while they run
+    purity      the library calls that are known to have none
+    files       tells whether a file has changed
+    values      results to bytes and back
+    store       the shared SQLite file
+    counters    hits and misses, for the training process to read
+
+`site` only guesses. Wrong data could come from `liveness`, `terms`, `keys`, `effects`, `purity`,
+`files` or `values`, so each of those refuses what it does not know.
+"""

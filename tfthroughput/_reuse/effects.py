@@ -1,0 +1,165 @@
+"""Notices, while steps run, what they do beyond computing: draws, effects and reads of files.
+
+The user's code reports each call through `checked`. What libraries do inside shows in Python's
+audit events.
+"""
+
+import functools
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+from tfthroughput._reuse import files, purity
+from tfthroughput._reuse.files import Stamp
+from tfthroughput._reuse.instrument import Program
+from tfthroughput._reuse.keys import GENERATORS, is_users, mark_of
+from tfthroughput._state.large import ATOMS
+
+_READ_EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
+_EFFECT_EVENTS = ("os.", "socket.", "subprocess.", "shutil.", "sqlite3.", "tempfile.", "_thread.")
+_INCIDENTAL = ("importlib.", "_frozen_importlib", "zipimport", "tfthroughput._reuse.counters")
+_WRITING = os.O_WRONLY | os.O_RDWR
+_SHORT = 16
+
+
+class Trace:
+    """What has happened in one thread since some steps began.
+
+    Attributes:
+        outer: The trace of the steps that called these, if any.
+        obstacle: What happened that a hit would leave out, if anything.
+        files: The files read, as they were just before.
+    """
+
+    def __init__(self) -> None:
+        self.outer: Any = current.trace
+        self.obstacle: object = None
+        self.files: dict[str, Stamp] = {}
+
+
+class _Current(threading.local):
+    trace: Any = None
+
+
+current = _Current()
+
+
+def refuse(why: object) -> None:
+    """Rules out storing what is being computed now."""
+    trace = current.trace
+    while trace:
+        trace.obstacle, trace = why, trace.outer
+
+
+def note_file(path: str, stamp: Stamp | None = None) -> None:
+    try:
+        stamp = files.stamp_of(path) if stamp is None else stamp
+    except files.Unstampable:
+        refuse(path)
+        return
+    trace = current.trace
+    while trace:
+        trace.files.setdefault(path, stamp)
+        trace = trace.outer
+
+
+def _is_incidental() -> bool:
+    """Whether an event comes from an import that the steps set off, or from our own files."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith(_INCIDENTAL):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if current.trace is None or not (event == "open" or event.startswith(_EFFECT_EVENTS)):
+        return
+    if _is_incidental():
+        return
+    is_read = event in _READ_EVENTS and not (event == "open" and args[2] & _WRITING)
+    if is_read and isinstance(args[0], str | bytes | os.PathLike):
+        note_file(os.fsdecode(args[0]))
+    else:
+        refuse(event)
+
+
+@functools.cache
+def listen() -> None:
+    """Starts to follow audit events. It cannot be undone."""
+    sys.addaudithook(_audit)
+
+
+def checked(function: Any, program: Program) -> Any:
+    """What to call in place of `function` while there is a trace."""
+    target, given = function, []
+    while type(target) is functools.partial:
+        given += [*target.args, *target.keywords.values()]
+        target = target.func
+    if (own := _users_function(target)) is not None:
+        if program.functions.get(mark_of(own)) is None:
+            refuse(own)
+        return function
+    kind = purity.kind_of(target)
+    if kind is purity.Kind.UNKNOWN:
+        refuse(("a call of", target))
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        values = [*given, *args, *kwargs.values()]
+        if not all(_is_harmless(value, program) for value in values):
+            refuse(("an argument of", target))
+        if kind is purity.Kind.PURE:
+            return function(*args, **kwargs)
+        _note_paths(target, [purity.receiver_of(target), *values])
+        result = function(*args, **kwargs)
+        if result is None and target.__name__.startswith("imread"):
+            refuse("a failed read, which may succeed next time")
+        return result
+
+    return call
+
+
+def _users_function(target: Any) -> Callable[..., Any] | None:
+    if isinstance(target, types.MethodType):
+        target = target.__func__
+    elif not isinstance(target, types.FunctionType | type):
+        target = getattr(type(target), "__call__", None)  # noqa: B004
+    return target if is_users(target) else None
+
+
+def _is_harmless(value: Any, program: Program, depth: int = 0) -> bool:
+    """Whether a library can be given this value, which it may call or draw from."""
+    if type(value) in ATOMS:
+        return True
+    if type(value) in (list, tuple, dict):
+        items = value.values() if type(value) is dict else value
+        is_followed = depth < 2 and len(value) <= _SHORT
+        return not is_followed or all(_is_harmless(item, program, depth + 1) for item in items)
+    if isinstance(value, GENERATORS):
+        return False
+    if type(value) is functools.partial:
+        return _is_harmless((value.func, value.args, value.keywords), program)
+    if not callable(value):
+        return True
+    if (own := _users_function(value)) is not None:
+        return program.functions.get(mark_of(own)) is not None
+    return purity.kind_of(value) is purity.Kind.PURE
+
+
+def _note_paths(reader: Any, values: list[Any]) -> None:
+    """Notes the first text that a reader is given, and any other that names a file."""
+    flat = [item for v in values for item in (v if type(v) in (list, tuple) else [v])]
+    is_raw = getattr(reader, "__name__", "") in ("imread", "open", "read_file", "exists", "isfile")
+    texts = [v for v in flat if isinstance(v, str | os.PathLike) or (is_raw and type(v) is bytes)]
+    paths = list(map(os.fsdecode, texts))
+    for path in paths[:1] + list(filter(os.path.isfile, paths[1:])):
+        note_file(path)
+    module, name = purity.name_of(reader) or ("", "")
+    needs_file = name == "VideoCapture" or module.startswith("tensorflow")
+    if needs_file and not (paths and os.path.isfile(paths[0])):
+        refuse("a camera, a stream or a file that is not named by a string")

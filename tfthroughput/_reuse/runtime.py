@@ -1,0 +1,191 @@
+"""What instrumented code calls, under the builtin name `_tft_reuse`; `instrument` shows how."""
+
+import builtins
+import sqlite3
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+from tfthroughput._reuse import effects
+from tfthroughput._reuse.attempt import Context, Hit, Recording, look_up
+from tfthroughput._reuse.counters import Counter
+from tfthroughput._reuse.effects import current
+from tfthroughput._reuse.instrument import BUILTIN, Chain, Program, library_loop
+from tfthroughput._reuse.keys import Scope, closure_of
+from tfthroughput._reuse.site import Site
+from tfthroughput._reuse.store import Store
+from tfthroughput._rewrite.text import CodeKey, patched
+from tfthroughput._util.log import logger
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a child process needs, apart from the instrumented code.
+
+    Attributes:
+        folder: Where this run's counters go. Its name identifies the run.
+        salt: A digest of the versions and settings that results may depend on.
+    """
+
+    store: Path
+    folder: Path
+    budget_bytes: int
+    salt: bytes
+    program: Program
+
+
+class Run:
+    """One execution of a chain."""
+
+    __slots__ = ("_cut", "_recording", "_runtime", "_sites", "_steps", "value", "variables")
+
+    def __init__(self, runtime: "Runtime", chain: Chain, sites: dict[int, Site]) -> None:
+        self._runtime, self._steps, self._sites = runtime, chain.steps, sites
+        self._recording: Recording | None = None
+        self._cut = -1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """To the state guards, which may meet one in a paused generator, all runs are alike."""
+        return int, ()
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._recording:
+            self._recording.abandon()
+
+    def enters(self, step: int, element: FunctionType | None = None) -> bool:
+        """Whether the statement that begins with this step runs."""
+        if step > self._cut:
+            site = None if self._recording else self._sites.get(step)
+            if site and site.end > step and not (current.trace and current.trace.mutes):
+                if element:
+                    scope = Scope(closure_of(element), element.__globals__)
+                else:
+                    frame = sys._getframe(1)
+                    scope = Scope(dict(frame.f_locals), frame.f_globals)
+                self._begin(site, scope)
+            if self._recording:
+                self._recording.resume()
+            if step > self._cut:
+                return True
+        return not any(later.ends_statement for later in self._steps[step : self._cut + 1])
+
+    def _begin(self, site: Site, scope: Scope) -> None:
+        try:
+            outcome = look_up(self._runtime.context, site, scope)
+        except Exception as error:
+            self._runtime.fail(site, error)
+            return
+        if isinstance(outcome, Hit):
+            self._cut, self.value, self.variables = outcome
+        else:
+            self._recording = outcome
+
+    def skips(self, step: int) -> bool:
+        """Whether `value` stands in for the expression that is this step."""
+        return step == self._cut
+
+    def done(self, step: int, value: Any = None) -> Any:
+        if recording := self._recording:
+            frame = sys._getframe(1)
+            try:
+                goes_on = recording.after(step, value, lambda: frame.f_locals)
+            except Exception as error:
+                recording.abandon()
+                goes_on = False
+                self._runtime.fail(recording.site, error)
+            if not goes_on:
+                self._recording = None
+        return value
+
+
+class Runtime:
+    """Reuse in one process. Its own failure only ever turns reuse off."""
+
+    def __init__(self, settings: Settings, draws: Callable[[], object]) -> None:
+        self.folder = settings.folder
+        self._sites: dict[str, dict[int, Site]] = {}
+        self._problems = Counter(settings.folder, "store")
+        self._has_failed = False
+        self.context = Context(settings.program, None, settings.salt, draws)  # type: ignore[arg-type]
+        try:
+            is_lasting = settings.store.parent != settings.folder
+            run = settings.folder.name
+            self.context.store = Store(settings.store, settings.budget_bytes, run, is_lasting)
+        except sqlite3.Error as error:
+            self.fail(None, error)
+
+    def close(self) -> None:
+        for sites in self._sites.values():
+            for site in sites.values():
+                site.counter.close()
+        self._problems.close()
+        if self.context.store:
+            self.context.store.close()
+
+    def fail(self, site: Site | None, error: Exception) -> None:
+        logger.debug("Reuse has failed", exc_info=error)
+        if site:
+            site.turn_off()
+        if isinstance(error, sqlite3.Error):
+            self._has_failed = True
+            self._problems.counts.problem = str(error)
+            self._problems.publish()
+
+    def chain(self, name: str) -> Run:
+        chain, sites = self.context.program.chains[name], self._sites.get(name)
+        if sites is None:
+            starts = [number for number, step in enumerate(chain.steps) if step.may_start]
+            sites = self._sites[name] = {first: Site(chain, first, self.folder) for first in starts}
+        return Run(self, chain, {} if self._has_failed else sites)
+
+    def evaluate(self, name: str, element: FunctionType) -> Any:
+        """Evaluates a comprehension's element, which is a chain by itself."""
+        with self.chain(name) as run:
+            run.enters(0, element)
+            return element(run)
+
+    def callee(self, function: Any) -> Any:
+        return effects.checked(function, self.context.program) if current.trace else function
+
+    def caught(self) -> None:
+        """Starts each `except` clause. The error may not come again, so its outcome is not kept."""
+        effects.refuse("an error that was caught")
+
+
+_library_code: dict[FunctionType, CodeType] = {}
+
+
+def install(
+    settings: Settings | None, patches: Mapping[CodeKey, CodeType], draws: Callable[[], object]
+) -> None:
+    """Readies this process for a job, before any of the job's code runs.
+
+    Args:
+        settings: None for a job without reuse.
+        patches: The job's new code.
+        draws: Returns a value that changes whenever a shared random generator is used.
+    """
+    for function, code in _library_code.items():
+        function.__code__ = code
+    _library_code.clear()
+    if settings is None:
+        return
+    runtime = getattr(builtins, BUILTIN, None)
+    if runtime is None or runtime.folder != settings.folder:
+        if runtime:
+            runtime.close()
+        runtime = Runtime(settings, draws)
+        setattr(builtins, BUILTIN, runtime)
+    runtime.context.program.functions |= settings.program.functions
+    runtime.context.program.chains |= settings.program.chains
+    runtime.context.salt, current.trace = settings.salt, None
+    effects.listen()
+    for loop in filter(None, map(library_loop, settings.program.libraries)):
+        _library_code[loop] = loop.__code__
+        loop.__code__ = patched(loop.__code__, patches)

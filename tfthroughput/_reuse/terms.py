@@ -1,0 +1,138 @@
+"""What a piece of code reads, as small trees that `keys` can follow without running the code.
+
+`load(self.paths[i])` becomes `Call(Name load, Item(Attribute(Name self, paths), Name i))`, so that
+the key holds one path and not the whole shuffled list.
+"""
+
+import ast
+from typing import Any, NamedTuple
+
+from tfthroughput._reuse.liveness import COMPREHENSIONS, Names, bound_by
+
+Term = Any  # One of the classes below.
+_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "floordiv"}
+_OPERATORS |= {ast.Mod: "mod"}
+
+
+class Name(NamedTuple):
+    name: str
+
+
+class Constant(NamedTuple):
+    value: Any
+
+
+class Attribute(NamedTuple):
+    base: Term
+    name: str
+
+
+class Item(NamedTuple):
+    base: Term
+    key: Term
+
+
+class Operation(NamedTuple):
+    """Index arithmetic. `name` is "tuple", "slice" or a function of the module `operator`."""
+
+    name: str
+    parts: tuple[Term, ...]
+
+
+class Call(NamedTuple):
+    function: Term
+    args: tuple[Term, ...]
+    keywords: tuple[tuple[str, Term], ...]
+
+
+class Import(NamedTuple):
+    module: str
+
+
+class Other(NamedTuple):
+    """A value that is only known by running the code, and which depends on all of `parts`."""
+
+    parts: tuple[Term, ...] = ()
+
+
+def parameters_of(arguments: ast.arguments) -> Names:
+    return frozenset(node.arg for node in ast.walk(arguments) if isinstance(node, ast.arg))
+
+
+class Extractor:
+    """Makes terms.
+
+    Args:
+        owner: The class that the code stands in, which private attribute names depend on.
+        receiver: The first parameter of the function, which `super()` reads.
+        without: A part that is left out, because an earlier step covers it.
+    """
+
+    def __init__(self, owner: str, receiver: str | None, without: ast.AST | None = None) -> None:
+        self._owner, self._receiver, self._without = owner.lstrip("_"), receiver, without
+
+    def term(self, node: ast.AST | None, hidden: Names) -> Term:
+        """The term for `node`. The names in `hidden` get their values from the code itself."""
+        if node is None:
+            return Constant(None)
+        if node is self._without:
+            return Other()
+        if isinstance(node, ast.Constant):
+            return Constant(node.value)
+        if isinstance(node, ast.Name):
+            if node.id == "super" and self._receiver:
+                return Other((Name(self._receiver),))
+            return Other() if node.id in hidden or type(node.ctx) is ast.Store else Name(node.id)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+            return Attribute(self.term(node.value, hidden), self._mangled(node.attr))
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+            return Item(self.term(node.value, hidden), self.term(node.slice, hidden))
+        if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+            return Operation(_OPERATORS[type(node.op)], self._all([node.left, node.right], hidden))
+        if isinstance(node, ast.Slice):
+            return Operation("slice", self._all([node.lower, node.upper, node.step], hidden))
+        if isinstance(node, ast.Tuple) and not any(type(e) is ast.Starred for e in node.elts):
+            return Operation("tuple", self._all(node.elts, hidden))
+        if isinstance(node, ast.Call) and not _has_stars(node):
+            keywords = tuple((k.arg or "", self.term(k.value, hidden)) for k in node.keywords)
+            return Call(self.term(node.func, hidden), self._all(node.args, hidden), keywords)
+        return self._other(node, hidden)
+
+    def _other(self, node: ast.AST, hidden: Names) -> Term:
+        parts: list[Term] = []
+        if isinstance(node, ast.Import):
+            return Other(tuple(Import(alias.name) for alias in node.names))
+        if isinstance(node, ast.ImportFrom):
+            return Import("." * node.level + (node.module or ""))
+        if isinstance(node, ast.AnnAssign):  # A local variable's annotation is never evaluated.
+            return Other(self._all([node.target, node.value], hidden))
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            parts = [] if node.target.id in hidden else [Name(node.target.id)]
+        elif isinstance(node, COMPREHENSIONS):
+            parts = [self.term(node.generators[0].iter, hidden)]
+            hidden = hidden.union(*(bound_by(clause.target) for clause in node.generators))
+        elif isinstance(node, ast.Lambda | ast.FunctionDef):
+            parts = [self.term(node.args, hidden), *self._all(_decorators(node), hidden)]
+            statements = node.body if isinstance(node.body, list) else []
+            hidden = hidden.union(parameters_of(node.args), *map(bound_by, statements))
+        inner = [*parts, *self._all(list(ast.iter_child_nodes(node)), hidden)]
+        flat = [p for term in inner for p in (term.parts if type(term) is Other else [term])]
+        return Other(tuple(term for term in flat if type(term) is not Constant))
+
+    def _all(self, nodes: list[Any], hidden: Names) -> tuple[Term, ...]:
+        return tuple(self.term(node, hidden) for node in nodes)
+
+    def _mangled(self, name: str) -> str:
+        return f"_{self._owner}{name}" if self._owner and is_private(name) else name
+
+
+def is_private(name: str) -> bool:
+    return name.startswith("__") and not name.endswith("__")
+
+
+def _decorators(node: ast.AST) -> list[ast.expr]:
+    return getattr(node, "decorator_list", [])
+
+
+def _has_stars(call: ast.Call) -> bool:
+    return any(type(a) is ast.Starred for a in call.args) or any(not k.arg for k in call.keywords)
