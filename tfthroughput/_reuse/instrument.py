@@ -129,7 +129,7 @@ def _readable(code: CodeType) -> Text | None:
     names = mentioned(text.tree)
     is_odd = any(type(node).__name__ in _UNREAD for node in ast.walk(text.tree))
     is_odd |= bool(names & _REFLECTIVE) or any(map(is_private, names))
-    return None if is_odd or text.has_twin else text
+    return None if is_odd else text
 
 
 def _unshared(node: Any) -> Any:
@@ -183,14 +183,14 @@ class _Function(ast.NodeTransformer):
         declared = [n for n in ast.walk(module) if isinstance(n, ast.Global | ast.Nonlocal)]
         outer_names = frozenset(name for node in declared for name in node.names)
         self._body, self._file, self._unseen = body, text.code.co_filename, unseen
-        self._extractor = functools.partial(Extractor, text.owner, receiver)
+        self._extractor = functools.partial(Extractor, text._owner, receiver)
         self._finder = Finder(body, outer_names, self._extractor, self._is_unseen)
         self._draws, bound = chains.draws_behind(body), bound_by(module)
         self._unreported = _UNREPORTED - shadowed - bound - parameters - {*text.code.co_freevars}
         self._replacements: dict[ast.AST, tuple[str, int]] = {}
         self._depth = 0
         self.name = xxh3_128_hexdigest(
-            repr((text.owner, text.code.co_varnames, ast.dump(module))).encode()
+            repr((text._owner, text.code.co_varnames, ast.dump(module))).encode()
         )
         self.chains: dict[str, Chain] = {}
         self.term: Term | None = None

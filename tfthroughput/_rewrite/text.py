@@ -103,12 +103,7 @@ def _as_function(node: ast.AST) -> ast.FunctionDef:
 
 
 class Text:
-    """The source of one function. Raises `Refusal` if it is missing or out of date.
-
-    Attributes:
-        owner: The name of the class that it stands in.
-        has_twin: Whether another function of its name starts on its line.
-    """
+    """The source of one function. Raises `Refusal` if it is missing or out of date."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
@@ -117,8 +112,7 @@ class Text:
         except SyntaxError:
             module = _parse("")
         found = list(_definitions(module, code, ""))
-        self.has_twin = len(found) > 1
-        for node, self.owner in found:
+        for node, self._owner in found:
             self.tree = _as_function(node)
             if self._matches():
                 return
@@ -162,7 +156,7 @@ class Text:
         function = copy.copy(self.tree)
         function.name, function.body, function.decorator_list = "_tft_function", body, []
         free = ", ".join(name for name in self.code.co_freevars if name != "__class__")
-        scope = ast.parse(f"class {self.owner or '_'}:\n def _({free}): pass")
+        scope = ast.parse(f"class {self._owner or '_'}:\n def _({free}): pass")
         scope.body[0].body[0].body = [function]  # type: ignore[attr-defined]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
