@@ -58,7 +58,7 @@ def fit():
 
 def _guards_s():
     """How long this process has spent on the state checks, since the first call."""
-    from tfthroughput.workers.inspection import Inspection
+    from tfthroughput._speculate.inspection import Inspection
 
     def timed(method):
         def call(*args):

@@ -15,7 +15,7 @@ OLDEST = ["tensorflow==2.16.2", "tf-keras==2.16.0", "keras==3.12.*", "setuptools
 CORE = [
     "tests/converter/test_forms.py",
     "tests/converter/test_libraries.py",
-    "tests/converter/test_passes.py",
+    "tests/converter/test_epochs.py",
     "tests/converter/test_types.py",
     "tests/monitor/test_fit.py",
     "tests/test_memory.py",

@@ -12,13 +12,15 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from tfthroughput import memory
+    from tfthroughput._data.loader import Loader
+    from tfthroughput._data.plan import Plan
     from tfthroughput._diagnosis import Report
     from tfthroughput._monitor import GpuMonitor, ThroughputMonitor, watch
     from tfthroughput.convert import explain, to_tf_dataset
-    from tfthroughput.plan import Plan
 
 __all__ = [
     "GpuMonitor",
+    "Loader",
     "Plan",
     "Report",
     "ThroughputMonitor",
@@ -30,7 +32,8 @@ __all__ = [
 
 _HOMES = {
     "GpuMonitor": "_monitor",
-    "Plan": "plan",
+    "Loader": "_data.loader",
+    "Plan": "_data.plan",
     "Report": "_diagnosis",
     "ThroughputMonitor": "_monitor",
     "explain": "convert",

@@ -1,17 +1,16 @@
 """`to_tf_dataset` and `explain`."""
 
-import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from tfthroughput._core import seeding
+from tfthroughput._data.options import checked
+from tfthroughput._data.pipeline import dry_run
+from tfthroughput._data.plan import Plan
 from tfthroughput._state.source import source_of
-from tfthroughput.options import checked
-from tfthroughput.pipeline.feed import Feed, rehearse
-from tfthroughput.pipeline.signature import Signature
-from tfthroughput.plan import Plan
-from tfthroughput.workers import seeding
+from tfthroughput._tf.bridge import GraphLoader
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -47,15 +46,15 @@ def to_tf_dataset(
     Args:
         source: A generator, a generator function, an object with `__len__` and `__getitem__`
             (such as a `PyDataset`), any iterable, or a callable that returns one batch a call.
-        workers: How many worker processes to use. `"auto"` adapts to the load, the cores and the
-            free memory. `0` runs the source untouched in this process. From 1 up, the number never
-            changes the data.
+        workers: How many worker processes to use, up to 1,024. `"auto"` adapts to the load, the
+            cores and the free memory. `0` runs the source untouched in this process. From 1 up,
+            the number never changes the data.
         seed: Fixes the source's random draws. By default, one draw from NumPy's global state.
         output_signature: `tf.TensorSpec`s for one element. By default they are inferred from the
             first few, with the first axis left open.
         shards: Arguments to call `source` with, one each. The calls run side by side, and their
             elements are interleaved.
-        cache: `True` to keep the first pass in memory, or a folder to keep it in.
+        cache: `True` to keep the first epoch in memory, or a folder to keep it in.
         shuffle_buffer: Shuffles elements within a buffer of this many.
         map_fn: Gets each element as NumPy arrays, unpacked if it is a tuple, and returns a new
             one. It runs in workers, after the cache.
@@ -65,28 +64,16 @@ def to_tf_dataset(
         executor: `"ray"` runs the workers as Ray actors. The default is `"local"`.
 
     Returns:
-        A `tf.data.Dataset`. Each iteration over it is one pass over the source.
+        A `tf.data.Dataset`. Each iteration over it is one epoch of the source.
     """
-    options = checked(
-        workers=workers,
-        seed=seed,
-        shards=shards,
-        cache=cache,
-        shuffle_buffer=shuffle_buffer,
-        map_fn=map_fn,
-        batch_size=batch_size,
-        prefetch=prefetch,
-        input_context=input_context,
-        executor=executor,
-    )
-    from tfthroughput.pipeline import graph
+    options = {name: value for name, value in locals().items() if name != "source"}
+    from tfthroughput._tf import graph
 
-    given = None if output_signature is None else graph.signature_of(output_signature)
-    feed = Feed(source_of(source, options.shards), options)
+    loader = GraphLoader(source, **options)
     try:
-        return graph.build(feed, Signature.settle(given, feed.first_blocks, bool(batch_size)))
+        return graph.build(loader)
     except BaseException:
-        feed.close()
+        loader.close()
         raise
 
 
@@ -113,7 +100,4 @@ def explain(source: Any, **options: Any) -> Plan:
     given = {name: value for name, value in arguments.kwargs.items() if name != "output_signature"}
     with seeding.borrowed(0):  # Explaining takes no draw from the user's random state.
         checked_options = checked(**given)
-    source_only = dataclasses.replace(
-        checked_options, cache=False, map_fn=None, shuffle_buffer=None
-    )
-    return rehearse(source_of(source, source_only.shards), source_only)
+    return dry_run(source_of(source, checked_options.shards), checked_options)

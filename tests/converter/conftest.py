@@ -7,13 +7,16 @@ import time
 import psutil
 import pytest
 
-from tfthroughput.workers import launch, segments
+from tfthroughput._core import shared_memory
+from tfthroughput._exec import process as processes
 
 
 def _left_behind():
     process = psutil.Process()
     children = [c for c in process.children(recursive=True) if c.status() != psutil.STATUS_ZOMBIE]
-    files = glob.glob(os.path.join(tempfile.gettempdir(), segments.file_prefix(os.getpid()) + "*"))
+    files = glob.glob(
+        os.path.join(tempfile.gettempdir(), shared_memory.file_prefix(os.getpid()) + "*")
+    )
     shared = [
         m.path
         for m in process.memory_maps(grouped=False)
@@ -41,8 +44,8 @@ def _warm_server(request):
     if request.module.__name__.endswith("test_faults"):
         yield
         return
-    server = launch._Server()
-    launch._servers.add(server)
+    server = processes.ForkServer()
+    processes.servers.add(server)
     yield
     server._stop()
 
@@ -52,7 +55,7 @@ def nothing_is_left(request, _warm_server):
     """No test leaves a process, a descriptor or a shared segment behind."""
     import tensorflow as tf
 
-    from tfthroughput.pipeline import bridge, interrupt
+    from tfthroughput._tf import bridge, interrupt
 
     gc.collect()
     before, failed = _left_behind(), request.session.testsfailed
@@ -63,7 +66,7 @@ def nothing_is_left(request, _warm_server):
     while True:
         gc.collect()
         tf.numpy_function(lambda: 0, [], tf.int64)  # TensorFlow lets go of arrays on such a call.
-        interrupt.watch(bool(bridge._outlets))
+        interrupt.watch(bool(bridge.loaders))
         after = _left_behind()
         if all(after[kind] <= before[kind] for kind in after) or time.monotonic() > deadline:
             break
@@ -74,4 +77,4 @@ def nothing_is_left(request, _warm_server):
 @pytest.fixture(params=["linux", "portable"])
 def either_system(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setenv(segments.PORTABLE, "1")
+        monkeypatch.setenv(shared_memory.PORTABLE, "1")

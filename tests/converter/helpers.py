@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfthroughput.pipeline.elements import Block
+from tfthroughput._core.elements import Block
 
 ROOT = Path(__file__).parents[2]
 

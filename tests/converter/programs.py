@@ -2,7 +2,9 @@
 
     python -m tests.converter.programs FIRST_SEED COUNT
 
-No program's payload draws random numbers, so the converter must match plain iteration exactly.
+The reference is plain Python. Each program runs for several epochs through `Loader` or
+`to_tf_dataset`, and half are defined in `__main__`. The last column of a row holds its random
+draws: there, the same values must be equal as in plain iteration. All else must match exactly.
 """
 
 # ruff: noqa: E501 - one fragment a line
@@ -16,25 +18,21 @@ import sys
 import tempfile
 import textwrap
 import types
+import warnings
 from pathlib import Path
 
 import numpy as np
 
-from tfthroughput._state.source import source_of
-from tfthroughput.options import Options
-from tfthroughput.pipeline.elements import Block
-from tfthroughput.pipeline.staff import Staff
-from tfthroughput.pipeline.supply import Supply
-from tfthroughput.workers.crew import Totals
-from tfthroughput.workers.split_run import Progress
+from tfthroughput import Loader, to_tf_dataset
 
 LIMIT = 14
 
 PRELUDE = """
-import collections, itertools, operator, threading
+import collections, itertools, operator, random, threading, time
 import numpy as np
 
-COUNT, LATE, PATH = {count}, {late}, {path!r}
+COUNT, LATE, PATH, PAUSE_S = {count}, {late}, {path!r}, 0.0025
+OWN = np.random.default_rng(5)
 calls = 0
 TABLE = np.arange(64.0)
 WINDOW = TABLE[8:]
@@ -42,7 +40,8 @@ RECORDS = [dict(id=i, seen=[0]) for i in range(256)]
 BIG = np.zeros({big})
 
 def load(i):
-    return np.array([i, (i * 7) % 5, 1.0])
+    time.sleep(PAUSE_S)  # Makes workers worth starting.
+    return np.array([i, (i * 7) % 5, {draw}])
 
 def load_or_fail(i):
     if i % 5 == 3:
@@ -130,6 +129,7 @@ CURSORS = [
     ("S.at = 0", "while True:", "i = ids[S.at]\nS.at = (S.at + 1) % len(ids)"),
     ("S.at = -1", "while True:", "S.at = (S.at + 1) % len(ids)\nif S.at == 0:\n ids.reverse()\ni = ids[S.at]"),
     ("S.at = 0\nrng = np.random.default_rng(3)", "while True:", "if S.at == 0:\n rng.shuffle(ids)\ni = ids[S.at]\nS.at = (S.at + 1) % len(ids)"),
+    ("S.at = 0\nrandom.seed(3)", "while True:", "if S.at == 0:\n random.shuffle(ids)\ni = ids[S.at]\nS.at = (S.at + 1) % len(ids)"),
     ("S.ring = itertools.cycle(ids)", "while True:", "i = next(S.ring)"),
     ("S.todo = collections.deque(ids)", "while True:", "i = S.todo.popleft()\nS.todo.append(i)"),
     ("S.todo = list(ids) * 3", "while S.todo:", "i = S.todo.pop()"),
@@ -205,6 +205,14 @@ WRAPPERS = [
     "(lambda: {})",
     "Locked({}).__next__",
 ]
+DRAWS = [
+    "1.0",
+    "np.random.rand()",
+    "np.random.rand(1 + i % 3).sum()",
+    "np.random.rand() if i % 7 == 6 else 1.0",
+    "OWN.random()",
+    "np.random.default_rng().random()",
+]
 WRAPPING = """
 def delegate(inner):
     yield from inner
@@ -212,7 +220,7 @@ def delegate(inner):
 def pairs(inner):
     held = []
     for x, y in inner:
-        held.append(x.sum())
+        held.append(np.append(x[..., :-1].sum(), x[..., -1].sum()))
         if len(held) == 2:
             yield np.array(held), y
             held = []
@@ -255,91 +263,136 @@ def program(seed, path):
         definition = "def batches(ids):\n" + _block(*lines).replace("S.", "")
         call = "batches(list(range(COUNT)))"
     big = 200_000 if "BIG" in definition or "load_big" in definition else 8
-    prelude = PRELUDE.format(count=rng.randint(7, 13), late=rng.randint(3, 20), path=path, big=big)
+    sizes = {"count": rng.randint(7, 13), "late": rng.randint(3, 20), "big": big}
+    prelude = PRELUDE.format(path=path, draw=rng.choice(DRAWS), **sizes)
     make = f"def make():\n return {rng.choice(WRAPPERS).format(call)}\n"
     return f"{prelude}{WRAPPING}\n{definition}\n\n{make}"
 
 
-def _make(text, seed):
+def _module(text, seed):
     name = f"<program {seed}>"
     linecache.cache[name] = (0, None, text.splitlines(True), name)
-    module = types.ModuleType("program")
+    module = types.ModuleType("__main__" if seed % 2 else "program")
     exec(compile(text, name, "exec"), vars(module))
-    return module.make()
+    return module
 
 
 def _outcome(elements):
-    """The first elements as lists, and the type of the error that ended them."""
+    """The first elements, and what followed: more, the end, or the type of an error."""
     seen = []
     try:
-        seen.extend([np.array(x).tolist() for x in e] for e in itertools.islice(elements, LIMIT))
+        seen.extend((np.array(x, float), int(y)) for x, y in itertools.islice(elements, LIMIT))
     except Exception as error:
-        seen.append(type(error).__name__)
-    return seen
+        return seen, type(error).__name__
+    return seen, "more" if len(seen) == LIMIT else "end"
 
 
-def _plain(source):
-    """Plain iteration; None for a program that would spin for ever."""
-    steps = itertools.count()
+def _iterate(source):
+    if isinstance(source, types.MethodType):
+        return iter(source, None)
+    return source() if callable(source) else source
+
+
+def _plain(text, seed):
+    """The outcome of each epoch in plain Python; None for a program that would spin for ever."""
+    steps, outcomes, source = itertools.count(), [], None
 
     def limit(frame, event, arg):
-        if next(steps) > 20_000:
+        if next(steps) > 60_000:
             raise SystemExit
 
-    def iterate(items):
-        yield from items.settled()[1] if items.kind == "callable" else items.open()
-
-    elements = iterate(source_of(source))
     sys.setprofile(limit)
     try:
-        # Looking further than LIMIT finds a spin that the converter's look-ahead would meet.
-        seen = _outcome(Block.of(element).element() for element in elements)
-        _outcome(elements)
-        return seen
+        while len(outcomes) < 2 or (len(outcomes) < 3 and outcomes[-1][1] == "end"):
+            # Only a factory's finished epoch leaves state for the next. Any other starts afresh.
+            if not (isinstance(source, types.FunctionType) and outcomes[-1][1] == "end"):
+                module = _module(text, seed)
+                module.PAUSE_S, module.OWN, source = 0, np.random.default_rng(), module.make()
+            elements = _iterate(source)
+            outcomes.append(_outcome(elements))
+            if outcomes[-1][1] == "more":
+                _outcome(elements)  # Finds a spin that the converter's read-ahead would meet.
+        return outcomes
     except SystemExit:
         return None
     finally:
         sys.setprofile(None)
 
 
-class Runner:
-    """Runs programs through the converter's first stage, on one set of processes."""
+def _converted(text, seed, epochs, workers):
+    """The outcome of each epoch, and the notices."""
+    module, options = _module(text, seed), {"workers": workers, "seed": seed}
+    with (
+        _as_main(module),
+        warnings.catch_warnings(record=True) as notices,
+    ):
+        warnings.simplefilter("always")
+        if seed % 16 < 2:
+            import tensorflow as tf
 
-    def __init__(self, folder):
-        self.path = str(Path(folder) / "lines.txt")
-        Path(self.path).write_text("".join(f"{i % 11}\n" for i in range(25)))
-        self.options = Options(2, 1, None, False, None, None, None, 2, (0, 1), "local")
-        self.staff = Staff(self.options, Totals())
+            specs = tf.TensorSpec(None, tf.float64), tf.TensorSpec((), tf.int64)
+            data = to_tf_dataset(module.make(), output_signature=specs, **options)
+        else:
+            data = Loader(module.make(), **options)
+        return [_outcome(data) for _ in range(epochs)], [str(n.message) for n in notices]
 
-    def run(self, seed):
-        """Returns (whether the data matched, what became of the program)."""
-        text = program(seed, self.path)
-        expected = _plain(_make(text, seed))
-        if expected is None:
-            return True, "never yields"
-        supply = Supply(source_of(_make(text, seed)), self.options, Totals())
-        supply.staff = self.staff
-        supply._is_proven = True  # Hire workers from the first turn, however light the payload.
-        supply.make_plan()
-        was_split = supply.plan.strategy != "serial"
-        progress = Progress(supply.note_serial, lambda: False)
-        with contextlib.closing(supply.blocks(0, supply.capture(), progress)) as stream:
-            found = _outcome(b.element(i) for b in stream if b for i in range(b.count))
-        if not was_split:
-            return found == expected, "serial from the start"
-        return found == expected, "fell back" if supply.plan.strategy == "serial" else "split"
+
+@contextlib.contextmanager
+def _as_main(module):
+    real = sys.modules["__main__"]
+    sys.modules["__main__"] = module if module.__name__ == "__main__" else real
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = real
+
+
+def _summary(outcomes, has_draws):
+    """What must be equal: all values, but of the draws only which equal which."""
+    first_seen, summary = {}, []
+    for elements, ending in outcomes:
+        for x, y in elements:
+            draws = x[..., -1].ravel().tolist()
+            if has_draws:
+                draws = [first_seen.setdefault(round(d, 11), len(first_seen)) for d in draws]
+            summary.append((x[..., :-1].tolist(), draws, y))
+        summary.append(ending)
+        if ending not in ("more", "end"):  # An error after a few elements may count as a peek.
+            first_seen = {}
+    return summary
+
+
+def _bytes(outcomes):
+    return [x.tobytes() for elements, _ in outcomes for x, _ in elements]
+
+
+def run(seed, path):
+    """Returns (whether the data matched, what became of the program)."""
+    text = program(seed, path)
+    expected = _plain(text, seed)
+    if expected is None or not all(elements for elements, _ in expected):
+        return True, "never yields"
+    has_draws = "% 5, 1.0])" not in text
+    found, notices = _converted(text, seed, len(expected), 2)
+    is_right = _summary(found, has_draws) == _summary(expected, has_draws)
+    if has_draws and seed % 5 == 0:
+        is_right &= _bytes(found[:1]) == _bytes(_converted(text, seed, 1, 3)[0])
+    if any("other data than your own code" in notice for notice in notices):
+        return False, "copy differed"
+    return is_right, "serial" if any("in one piece" in n for n in notices) else "split"
 
 
 def main(first, count):
     fates, wrong = collections.Counter(), []
-    with tempfile.TemporaryDirectory() as folder:
-        runner = Runner(folder)
-        with contextlib.closing(runner.staff):
-            for seed in range(first, first + count):
-                is_right, fate = runner.run(seed)
-                fates[fate] += 1
-                if not is_right:
-                    wrong.append(seed)
+    # A loader that stays open keeps the fork server from one program to the next.
+    with tempfile.TemporaryDirectory() as folder, Loader(range(3)):
+        path = str(Path(folder) / "lines.txt")
+        Path(path).write_text("".join(f"{i % 11}\n" for i in range(25)))
+        for seed in range(first, first + count):
+            is_right, fate = run(seed, path)
+            fates[fate] += 1
+            if not is_right:
+                wrong.append(seed)
     return fates, wrong
 
 

@@ -291,7 +291,7 @@ def popping(todo):
     "make", [InAStartedGenerator, lambda: functools.partial(popping, list(range(40)))]
 )
 def test_state_that_cannot_be_copied_back_is_made_again_in_this_process(make):
-    with pytest.warns(ConverterWarning, match="must go through that pass again"):
+    with pytest.warns(ConverterWarning, match="must go through that epoch again"):
         data = to_tf_dataset(make(), workers=2)
         assert [ids(take(data)) for _ in range(4)] == plain(make())
 

@@ -3,11 +3,15 @@
 import contextlib
 import ctypes
 import gc
+import importlib
+import multiprocessing
 import os
 import resource
 import signal
+import sys
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import psutil
@@ -27,9 +31,11 @@ from tests.converter.helpers import (
     tiny_model,
     without_pids,
 )
-from tfthroughput import to_tf_dataset
+from tfthroughput import Loader, to_tf_dataset
+from tfthroughput._core import shared_memory
+from tfthroughput._exec import process as processes
+from tfthroughput._exec import scheduler
 from tfthroughput._util.notices import ConverterWarning
-from tfthroughput.workers import desk, launch, segments
 
 WIDE = 40_000  # Enough columns for a batch to travel in shared memory.
 
@@ -66,12 +72,12 @@ def test_a_dead_process_is_replaced(either_system, tmp_path, how, fatal):
 @pytest.mark.parametrize(
     ("how", "fatal", "message"),
     [
-        ("kill", 12, "SIGKILL while loading turn 12.*out of memory"),
-        ("segfault", 12, "SIGSEGV while loading turn 12.*workers=0"),
+        ("kill", 12, "SIGKILL while loading loop iteration 12.*out of memory"),
+        ("segfault", 12, "SIGSEGV while loading loop iteration 12.*workers=0"),
         ("exit", 1, "exited with code 0 while loading batch 1"),
     ],
 )
-def test_a_turn_that_kills_twice_is_an_error_after_the_batches_before_it(how, fatal, message):
+def test_a_batch_that_kills_twice_is_an_error_after_the_batches_before_it(how, fatal, message):
     seen = []
     with pytest.raises(RuntimeError, match=message):
         seen.extend(to_tf_dataset(dying(fatal, how), workers=2))
@@ -111,7 +117,9 @@ def test_killing_any_process_at_any_time_changes_nothing(name):
 
 
 def test_a_death_in_the_middle_of_a_write_loses_nothing(monkeypatch):
-    monkeypatch.setattr(segments.Pool, "take", lambda self: None)  # Big messages fill the pipe.
+    monkeypatch.setattr(
+        shared_memory.SegmentPool, "take", lambda self: None
+    )  # Big messages fill the pipe.
     iterator = iter(to_tf_dataset(counting(40, width=500_000), workers=2))
     rows = take(iterator, 12)
     time.sleep(0.5)
@@ -152,8 +160,8 @@ def stalling():
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stall_is_reported_with_the_stack(monkeypatch, workers):
-    monkeypatch.setattr(desk, "STALL_S", 1.8)
-    monkeypatch.setattr(desk, "STALL_FACTOR", 0)
+    monkeypatch.setattr(scheduler, "STALL_S", 1.8)
+    monkeypatch.setattr(scheduler, "STALL_FACTOR", 0)
     with pytest.warns(ConverterWarning, match=r"(?s)given nothing.*in stalling.*time.sleep"):
         assert ids(take(to_tf_dataset(stalling(), workers=workers))) == list(range(9))
 
@@ -166,7 +174,7 @@ def test_a_consumer_that_holds_every_tensor_gets_right_data(either_system, hold)
 
 
 def test_a_batch_larger_than_the_budget(monkeypatch):
-    monkeypatch.setattr(desk, "BUDGET_BYTES", 1000)
+    monkeypatch.setattr(scheduler, "BUDGET_BYTES", 1000)
     assert ids(take(to_tf_dataset(counting(15, WIDE), workers=2))) == list(range(15))
 
 
@@ -253,12 +261,19 @@ def test_ctrl_c_ends_fit_and_an_error_ends_the_interpreter(tmp_path):
             fit(workers)
         except KeyboardInterrupt:
             print("INTERRUPTED")
+    try:
+        iterator = iter(to_tf_dataset(batches(), workers=0))
+        for number in itertools.count():
+            number == 12 and print("BLOCKED")
+            next(iterator)
+    except KeyboardInterrupt:
+        print("INTERRUPTED")
     fit(2, lambda step, logs: note(step, logs) or 1 / (step - 11))
     """
     with script(tmp_path, TRAINING + ending) as process:
         try:
-            for _ in range(2):
-                line_starting(process, "READY")
+            for word in ("READY", "READY", "BLOCKED"):
+                line_starting(process, word)
                 time.sleep(0.5)
                 process.send_signal(signal.SIGINT)
                 line_starting(process, "INTERRUPTED")  # The source is blocked for ten minutes.
@@ -271,7 +286,7 @@ def test_ctrl_c_ends_fit_and_an_error_ends_the_interpreter(tmp_path):
 @pytest.mark.parametrize("portable", ["", "1"])
 def test_a_killed_parent_leaves_nothing(tmp_path, portable):
     (temporary := tmp_path / "tmp").mkdir()
-    environment = {segments.PORTABLE: portable, "TMPDIR": str(temporary)}
+    environment = {shared_memory.PORTABLE: portable, "TMPDIR": str(temporary)}
     with script(tmp_path, TRAINING + "    fit(2)", **environment) as process:
         try:
             children = [psutil.Process(int(pid)) for pid in line_starting(process, "READY")]
@@ -306,7 +321,7 @@ def chatty():
 
 
 def test_what_the_cursor_prints_appears_once(capfd):
-    launch._servers.clear()  # A server that is already running writes elsewhere.
+    processes.servers.clear()  # A server that is already running writes elsewhere.
     assert len(pids(take(to_tf_dataset(chatty(), workers=3)))) > 2
     assert capfd.readouterr().out.count("starting") == 1
 
@@ -315,9 +330,78 @@ def test_workers_see_no_gpu_and_use_one_thread():
     def settings():
         yield os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OPENBLAS_NUM_THREADS"]
 
-    assert list(to_tf_dataset(settings()).as_numpy_iterator()) == [(b"", b"1")]
+    assert list(to_tf_dataset(settings()).as_numpy_iterator()) == [(b"-1", b"1")]
 
 
-def test_auto_hires_more_workers_than_cores_for_waiting(monkeypatch):
-    monkeypatch.setattr("tfthroughput.workers.launch.usable_cores", lambda: 1)
+def test_auto_starts_more_workers_than_cores_for_waiting(monkeypatch):
+    monkeypatch.setattr("tfthroughput._exec.process.usable_cores", lambda: 1)
     assert len(pids(take(to_tf_dataset(forms.wrapping_cursor(False)), 40))) > 2
+
+
+def with_its_own_pool(mark):
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+    for sample in range(20):
+        if sample == 12 and not os.path.exists(mark):
+            open(mark, "w").close()
+            die("kill")
+        yield load_all([pool.submit(abs, sample).result()])
+
+
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
+def test_a_death_is_seen_although_a_process_that_the_source_forked_lives_on(tmp_path):
+    assert ids(take(Loader(with_its_own_pool(str(tmp_path / "mark")), workers=1))) == [*range(20)]
+
+
+def forking_in_c(mark):
+    if not os.path.exists(mark):
+        open(mark, "w").close()
+        libc = ctypes.CDLL(None)
+        libc.sleep(600) if libc.fork() == 0 else die("kill")
+    yield load_all([0])
+
+
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
+def test_a_death_is_seen_although_the_pipe_stays_open(tmp_path):
+    assert ids(take(Loader(forking_in_c(str(tmp_path / "mark")), workers=1))) == [0]
+
+
+def exit_at_ten(rows, *_):
+    return sys.exit("bad sample") if rows[0, 0] == 10 else rows
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("where", ["source", "map_fn"])
+def test_sys_exit_is_an_error_after_the_batches_before_it(workers, where):
+    source, seen = (exit_at_ten(rows) for rows, _ in counting(20)), []
+    given = {"source": source} if where == "source" else {"map_fn": exit_at_ten}
+    with pytest.raises(RuntimeError, match="SystemExit: bad sample"):
+        seen.extend(Loader(**{"source": counting(20), **given}, workers=workers))
+    assert ids(take(seen)) == list(range(10))
+
+
+def load_or_time_out(sample, mark):
+    if sample == 9 and not os.path.exists(mark):
+        open(mark, "w").close()
+        raise TimeoutError("the network disk")
+    return load_all([sample])
+
+
+@pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
+def test_an_error_that_passes_costs_neither_data_nor_workers(tmp_path):
+    mark = str(tmp_path / "mark")
+    rows = take(Loader((load_or_time_out(n, mark) for n in range(60)), workers=2))
+    assert ids(rows) == list(range(60))
+    assert len(pids(rows[30:])) == 2
+
+
+def test_a_module_that_picks_its_gpu_on_import_still_sees_none(
+    either_system, tmp_path, monkeypatch
+):
+    (tmp_path / "picks_gpu.py").write_text(
+        "import os\nos.environ['CUDA_VISIBLE_DEVICES'] = '0'\n"
+        "def batches():\n yield os.environ['CUDA_VISIBLE_DEVICES']\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delitem(sys.modules, "picks_gpu", raising=False)
+    assert list(Loader(importlib.import_module("picks_gpu").batches())) == ["-1"]

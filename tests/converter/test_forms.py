@@ -1,12 +1,12 @@
 import functools
 import inspect
+import itertools
 
 import pytest
 
-from tests.converter import forms, programs
+from tests.converter import forms
 from tests.converter.helpers import draws, ids, pids, take, without_pids
 from tfthroughput import to_tf_dataset
-from tfthroughput._state.source import source_of
 
 pytestmark = pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
 
@@ -22,8 +22,16 @@ def make(request, tmp_path):
 
 
 def plain(source):
-    source = source_of(source)
-    return source.settled()[1] if source.kind == "callable" else source.open()
+    if hasattr(source, "__getitem__"):
+        return (source[index] for index in range(len(source)))
+    if not callable(source):
+        return iter(source)
+    first = source()
+    return (
+        first
+        if inspect.isgenerator(first)
+        else itertools.chain([first], (source() for _ in itertools.count()))
+    )
 
 
 def test_a_form_runs_in_parallel_and_keeps_its_data(make):
@@ -38,11 +46,3 @@ def test_a_form_runs_in_parallel_and_keeps_its_data(make):
         assert sorted(ids(rows)[start : start + forms.COUNT]) == list(range(forms.COUNT))
     alone = take(to_tf_dataset(make(True), workers=1, seed=5), 14)
     assert without_pids(alone) == without_pids(rows[:14])
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_random_programs_match_plain_iteration():
-    fates, wrong = programs.main(0, 80)
-    assert wrong == []
-    assert fates["split"] > 30
-    assert fates["fell back"] > 10

@@ -66,7 +66,7 @@ def test_a_loop_with_a_tail_is_shared_rightly_and_the_cost_is_told():
     )
 
 
-def test_hidden_state_makes_each_host_compute_every_turn():
+def test_hidden_state_makes_each_host_compute_every_batch():
     def counted(seen):
         add = seen.append
         for _ in range(12):

@@ -1,6 +1,7 @@
 """Workers on a Ray cluster of two nodes, all on loopback."""
 
 import os
+import pickle
 import signal
 import sys
 
@@ -10,6 +11,9 @@ import pytest
 from tests.converter import forms
 from tests.converter.helpers import pids, take, without_pids
 from tfthroughput import to_tf_dataset
+from tfthroughput._speculate.job import SourceJob
+from tfthroughput._state import snapshot
+from tfthroughput._state.source import source_of
 from tfthroughput._util.notices import ConverterWarning
 
 pytestmark = pytest.mark.keeps_processes
@@ -20,7 +24,7 @@ def cluster():
     ray = pytest.importorskip("ray")
     from ray.cluster_utils import Cluster
 
-    from tfthroughput.workers.ray import private_cluster
+    from tfthroughput._exec.ray import private_cluster
 
     node = {"num_cpus": 1, "object_store_memory": 80 << 20}
     with private_cluster():
@@ -51,7 +55,7 @@ def actors_by_node(rows):
 def test_ray_gives_the_local_batches_through_a_lost_actor_and_a_lost_node(cluster):
     iterator = iter(converted(workers=3, executor="ray"))
     rows = take(iterator, 30)
-    for _ in range(100):  # The leader does the first turns, however long Ray takes to start.
+    for _ in range(100):  # The leader does the first batches, however long Ray takes to start.
         if len(actors := actors_by_node(rows[-15:])) == 2:
             break
         rows += take(iterator, 15)
@@ -80,3 +84,28 @@ def test_without_ray_the_error_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ImportError, match="pip install ray"):
         to_tf_dataset(forms.Slices(), executor="ray")
+
+
+def test_only_the_variables_that_the_source_names_are_sent(monkeypatch):
+    from tfthroughput._exec import ray
+
+    def reads():
+        yield os.environ["PHOTO_FOLDER"]
+
+    monkeypatch.setenv("PHOTO_FOLDER", "/photos")
+    monkeypatch.setenv("CLOUD_SECRET_KEY", "hunter2")
+    source = source_of(reads())
+    job = SourceJob(snapshot.take(source, snapshot.survey(source))[0], 0)
+    start = ray.RayExecutor.prepare(None, job)
+    assert start.variables["PHOTO_FOLDER"] == "/photos"
+    assert b"hunter2" not in pickle.dumps(start)
+    assert "PATH" not in start.variables
+
+
+def test_a_ray_that_cannot_be_kept_on_this_machine_is_not_started(monkeypatch):
+    pytest.importorskip("ray")
+    from tfthroughput._exec.ray import private_cluster
+
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    with pytest.raises(RuntimeError, match="Start it yourself"), private_cluster():
+        raise AssertionError("a cluster would have been started here")

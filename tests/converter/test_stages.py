@@ -1,7 +1,6 @@
-"""Shards, the cache, shuffling, `map_fn` and batching."""
+"""Shards, shuffling, `map_fn` and batching."""
 
-import os
-import signal
+import queue
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.converter import forms
-from tests.converter.helpers import draws, ids, load, output_of, pids, script, take, without_pids
-from tfthroughput import explain, to_tf_dataset
+from tests.converter.helpers import draws, ids, load, pids, take, without_pids
+from tfthroughput import Loader, explain, to_tf_dataset
+from tfthroughput._core.elements import Block
+from tfthroughput._core.stage import Stage
+from tfthroughput._data import stages
 from tfthroughput._util.notices import ConverterWarning
-from tfthroughput.pipeline import cache, stages
-from tfthroughput.pipeline.elements import Block
-
-SAMPLE = Path(__file__).with_name("format-1.cache")
 
 
 def read_shard(shard):
@@ -110,107 +107,84 @@ def test_the_length_counts_batches_and_samples_must_stack():
         to_tf_dataset([np.zeros(2), np.zeros(3)], batch_size=2, workers=0)
 
 
+class Range(Stage):
+    def __init__(self, count):
+        super().__init__()
+        self.count = count
+
+    def _blocks(self):
+        for start in range(self.position, self.count, 7):
+            numbers = np.arange(start, min(start + 7, self.count))
+            yield Block("array", [numbers], len(numbers))
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(st.integers(1, 200), st.integers(1, 12), st.integers(1, 5), st.integers(0, 60))
+def test_stages_that_start_at_a_position_give_the_rest(count, size, batch, position):
+    def batches(start):
+        stage = stages.BatchStage(stages.ShuffleStage(Range(count), size, 1), batch)
+        stage.set_state(start)
+        found = [e.tolist() for block in stage if block for e in block.elements()]
+        assert stage.get_state() == start + len(found)
+        return found
+
+    assert batches(position) == batches(0)[position:]
+
+
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(st.integers(1, 80), st.integers(1, 100), st.integers(0, 99))
 def test_a_cached_pass_is_shuffled_as_a_streamed_one_is(count, size, key):
-    stream = stages.shuffled(iter([Block("array", [np.arange(count)], count)]), size, key)
+    stream = stages.ShuffleStage(Range(count), size, key)
     streamed = np.concatenate([block.leaves[0] for block in stream if block])
     assert streamed.tolist() == stages.shuffled_order(count, size, key).tolist()
     assert sorted(streamed) == list(range(count))
 
 
-def cached(folder, count=10):
-    data = to_tf_dataset(numbers(count, folder / "log"), cache=folder / "cache", batch_size=4)
-    return ids(take(data))
+def counting_words(shard):
+    words, vocabulary = shard
+    for word in words:
+        yield load(vocabulary.setdefault(word, len(vocabulary)))[None]
 
 
-def test_a_disk_cache_is_reused_and_rebuilt_when_it_must_be(tmp_path):
-    def reads():
-        return len((tmp_path / "log").read_text())
-
-    assert cached(tmp_path) == cached(tmp_path) == list(range(10))
-    assert reads() == 10
-    (file,) = (tmp_path / "cache").iterdir()
-    for damaged in (file.read_bytes()[:-30], file.read_bytes().replace(b"n3", b"n4"), b""):
-        file.write_bytes(damaged)
-        assert cached(tmp_path) == list(range(10))
-    assert reads() == 40
-    assert cached(tmp_path, 12) == list(range(12))
+def counting_in_place(window):
+    for _ in range(3):
+        window += 1
+        yield load(int(window.sum()))[None]
 
 
-def test_changed_code_misses_the_cache(tmp_path):
-    def first(source):
-        return int(next(iter(list(to_tf_dataset(source, cache=tmp_path)))))
-
-    assert first(n + 1 for n in range(3)) == 1
-    assert first(n + 2 for n in range(3)) == 2
+def overlapping():
+    table = np.zeros(3)
+    return [table[:2], table[1:]]
 
 
-@pytest.mark.parametrize("on_disk", [False, True])
-def test_part_of_a_pass_is_never_the_cache_and_two_can_fill_it(tmp_path, on_disk):
-    data = to_tf_dataset(
-        numbers(1000, name=False), cache=tmp_path if on_disk else True, batch_size=10
-    )
-    take(data, 2)
-    assert len(list(zip(data, data, strict=True))) == 100
-    assert ids(take(data)) == list(range(1000))
-    assert [path.suffix for path in tmp_path.iterdir()] == [".cache"] * on_disk
+@pytest.mark.parametrize(
+    ("read", "make", "expected"),
+    [
+        (counting_words, lambda: [("abc", v := {}), ("def", v)], [0, 1, 2, 3, 4, 5]),
+        (counting_in_place, overlapping, [2, 3, 5, 6, 8, 9]),
+    ],
+)
+def test_state_that_shards_reach_through_their_arguments_is_guarded(read, make, expected):
+    with pytest.warns(ConverterWarning, match="reading a shard changes `shards`"):
+        assert ids(take(Loader(read, shards=make(), workers=2))) == expected
 
 
-def test_a_kill_in_mid_write_leaves_no_cache(tmp_path):
-    text = """
-        import os, signal
-        from pathlib import Path
-        from tests.converter.helpers import counting
-        from tfthroughput.options import Options
-        from tfthroughput.pipeline.feed import Feed
-        from tfthroughput._state.source import source_of
-
-        options = Options(1, 0, None, Path("cache"), None, None, None, 2, (0, 1), "local")
-        feed = Feed(source_of(counting(50)), options)
-        os.kill(os.getpid(), signal.SIGKILL)
-    """
-    output_of(script(tmp_path, text), -signal.SIGKILL)
-    assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".partial"]
-    assert cached(tmp_path) == list(range(10))
-    assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".cache"]
+@pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
+def test_a_shard_may_change_what_is_its_alone():
+    rows = take(Loader(counting_words, shards=[("abc", {}), ("dde", {})], workers=2))
+    assert ids(rows) == [0, 0, 1, 0, 2, 1]
+    assert len(pids(rows)) == 2
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_a_full_disk_costs_the_cache_and_no_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        cache,
-        "open",
-        lambda path, mode: open("/dev/full" if "w" in mode else path, mode),  # noqa: SIM115
-        raising=False,
-    )
-    with pytest.warns(ConverterWarning, match="No space left"):
-        assert cached(tmp_path, 500) == list(range(500))
-    assert not list((tmp_path / "cache").iterdir())
+@pytest.mark.filterwarnings("ignore:`map_fn` runs on one thread")
+def test_a_map_fn_in_this_process_leaves_the_global_random_state_alone():
+    log = queue.SimpleQueue()
 
+    def noting(row):
+        log.put(load(0))
+        return row
 
-def test_a_cache_is_refused_past_its_budget_or_for_an_endless_source(monkeypatch):
-    with pytest.raises(ValueError, match="never ends"):
-        to_tf_dataset(forms.wrapping_cursor(False), cache=True)
-    monkeypatch.setattr(cache, "free_memory_bytes", lambda: 3000)
-    with pytest.warns(ConverterWarning, match="cache was given up"):
-        data = to_tf_dataset(numbers(100), cache=True, batch_size=10)
-        assert ids(take(data)) == ids(take(data)) == list(range(100))
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_caching_augmentation_gets_a_warning(workers):
-    with pytest.warns(ConverterWarning, match="repeat the first pass's draws"):
-        to_tf_dataset(forms.Slices(augment=True), cache=True, workers=workers)
-
-
-def test_a_format_1_cache_opens():
-    stored = cache.Stored(SAMPLE.read_bytes())
-    elements = [
-        b.element(i) for b in stored.blocks(np.arange(stored.count)) for i in range(b.count)
-    ]
-    assert [(e["x"].tolist(), e["name"], e["raw"]) for e in elements] == [
-        ([0.0], "é0", b"\x00"),
-        ([0.0, 1.0], "é1", b"\x00"),
-        ([0.0, 1.0, 2.0], "é2", b"\x00"),
-    ]
+    data = to_tf_dataset(list(np.zeros((30, 2))), map_fn=noting, seed=1, workers=1)
+    np.random.seed(0)
+    assert [np.random.rand() for _ in data] == np.random.RandomState(0).rand(30).tolist()
+    assert log.qsize() == 30

@@ -10,6 +10,6 @@
     emit       writes the split function
 
 Nothing here has to be right for the data to be right. The split function does what the original
-does, and a worker's result is used only after `workers.turns` has checked it. A bad guess costs
+does, and a worker's result is used only after `_speculate` has checked it. A bad guess costs
 speed. The exception is `flow`, which must not miss a local variable that a block reads or leaves.
 """

@@ -8,12 +8,12 @@ from types import CodeType, FunctionType
 
 from tfthroughput._rewrite import calls
 from tfthroughput._rewrite.effects import STREAM, root_of
-from tfthroughput._rewrite.emit import Emitter, Site
+from tfthroughput._rewrite.emit import Emitter, Region
 from tfthroughput._rewrite.flow import Flow, Node, is_endless
 from tfthroughput._rewrite.normalise import contains, is_yield, name_of, template
 from tfthroughput._rewrite.program import Function, Program, yield_weight
 from tfthroughput._rewrite.slicing import THIN, WHOLE, Slice, Slicer, lasting_writes, whole_cost
-from tfthroughput._rewrite.split import Block, Splitter
+from tfthroughput._rewrite.split import Candidate, Splitter
 from tfthroughput._rewrite.text import CodeKey, Refusal, key_of, nested_code
 from tfthroughput._util.usercode import is_own_file
 
@@ -28,16 +28,16 @@ class Rewrite:
         host: The function that holds the blocks.
         patches: New code for the host and for the helpers that have a thin form.
         lasting: For each patched generator, the variables that last across a `yield`.
-        one_per_turn: Whether each turn gives exactly one element, and leaves nothing else.
+        one_per_iteration: Whether each iteration gives one element, and leaves nothing else.
         is_light: Whether the payload only calls functions that are cheap on small data.
         listing: (role, file, line, text) for the lines of the split functions.
     """
 
     host: CodeKey
-    sites: tuple[Site, ...]
+    regions: tuple[Region, ...]
     patches: dict[CodeKey, CodeType]
     lasting: dict[tuple[str, int], frozenset[str]]
-    one_per_turn: bool
+    one_per_iteration: bool
     is_light: bool
     listing: tuple[tuple[str, str, int, str], ...]
 
@@ -102,12 +102,15 @@ def _reached(functions: list[Function]) -> list[Function]:
     found = list(functions)
     for function in found:
         _ = function.summary
-        found += sorted(function.called - set(found), key=lambda f: key_of(f.code))
+        found += sorted(
+            function.called - set(found),
+            key=lambda f: (f.code.co_filename, f.code.co_firstlineno, f.code.co_code),
+        )
     return found
 
 
 def _obstacle(options: list[_Option]) -> Refusal:
-    """Names the statement that ties the costliest line to the turns before it."""
+    """Names the statement that ties the costliest line to the iterations before it."""
     ours = [o for o in options if not is_own_file(o.function.code.co_filename)]
     if not ours:
         why = "it is not a Python loop that can be read"
@@ -126,17 +129,17 @@ def _obstacle(options: list[_Option]) -> Refusal:
         written = sorted((paths if node in lasting else set()) | carried)
         names = [p.removeprefix("::") for p in written if not p.startswith(("_tft", STREAM))]
         if follows and names and (node in needed or node in lasting):
-            why = f"`{names[0]}` carries loaded data from one turn to the next"
+            why = f"`{names[0]}` carries loaded data from one loop iteration to the next"
             fix = (
-                f"Make each turn independent of `{names[0]}`, or yield what is to be loaded and "
-                "move the loading to `map_fn`."
+                f"Make each iteration independent of `{names[0]}`, or yield what is to be loaded "
+                "and move the loading to `map_fn`."
             )
             return Refusal(why, fix, file, node.statement.lineno)
     fix = "Load inside the loop that yields, or move the loading to `map_fn`."
     return Refusal("no part of its loop can run ahead", fix, file, costly.statement.lineno)
 
 
-def _site(option: _Option, block: Block) -> Site:
+def _region(option: _Option, block: Candidate) -> Region:
     flow, kept, function = option.flow, option.splitter.kept, option.function
     members = set(block.nodes)
     exits = {to for node in block.nodes for to in node.successors if to not in members}
@@ -163,7 +166,7 @@ def _site(option: _Option, block: Block) -> Site:
         handed = after.effects.reads
         if outputs == handed and not any(handed & node.live for node in after.successors):
             yielded = next(iter(handed), None)
-    return Site(
+    return Region(
         line=start,
         inputs=tuple(sorted(inputs | (bound & function.outer_names))),
         names=names,
@@ -204,17 +207,17 @@ def _stepped(function: Function, nodes: Iterable[Node], kept: Slice) -> list[Fun
 def _emit(option: _Option) -> Rewrite:
     host, flow, kept = option.function, option.flow, option.splitter.kept
     blocks = option.splitter.blocks
-    sites = tuple(_site(option, block) for block in blocks)
+    regions = tuple(_region(option, block) for block in blocks)
     inside = {node for block in blocks for node in block.nodes}
     listing = _listing(host, flow, kept, inside)
-    one_per_turn = _is_one_per_turn(flow, blocks, sites, kept, host)
+    one_per_iteration = _is_one_per_iteration(flow, blocks, regions, kept, host)
     waiting = _stepped(host, inside, kept)
-    by_start = {b.statements[0]: (n, b.statements, sites[n]) for n, b in enumerate(blocks)}
+    by_start = {b.statements[0]: (n, b.statements, regions[n]) for n, b in enumerate(blocks)}
     body = Emitter(flow, host, kept, by_start).body(option.body)
     body = template("try: BODY\nfinally: _tft.finish()", option.body[0], BODY=body)
     assert host.text
     patches = {key_of(host.code): host.text.compile([*host.declarations, *body])}
-    lasting = {}
+    lasting: dict[tuple[str, int], frozenset[str]] = {}
     for helper in waiting:
         if key_of(helper.code) not in patches and (analysis := helper.analyse()) and helper.text:
             body, helper_flow = analysis
@@ -227,22 +230,25 @@ def _emit(option: _Option) -> Rewrite:
                 plain = helper.text.body(declarations=False)
                 body = template(text, helper.text.tree, SPLIT=body, PLAIN=plain)
             code = patches[key_of(helper.code)] = helper.text.compile([*helper.declarations, *body])
-            lasting[code.co_filename, code.co_firstlineno] = frozenset(names)
-    turn_cost = option.splitter.gain / max(block.nodes[0].weight for block in blocks)
+            place = code.co_filename, code.co_firstlineno  # Two may share a line.
+            lasting[place] = lasting.get(place, frozenset()) | names
+    iteration_cost = option.splitter.gain / max(block.nodes[0].weight for block in blocks)
     loops = any(contains(s, ast.For, ast.While) for block in blocks for s in block.statements)
-    is_light = turn_cost < 10 * calls.TINY and not loops
-    return Rewrite(key_of(host.code), sites, patches, lasting, one_per_turn, is_light, listing)
+    is_light = iteration_cost < 10 * calls.TINY and not loops
+    return Rewrite(
+        key_of(host.code), regions, patches, lasting, one_per_iteration, is_light, listing
+    )
 
 
-def _is_one_per_turn(
-    flow: Flow, blocks: list[Block], sites: tuple[Site, ...], kept: Slice, host: Function
+def _is_one_per_iteration(
+    flow: Flow, blocks: list[Candidate], regions: tuple[Region, ...], kept: Slice, host: Function
 ) -> bool:
     start = blocks[0].nodes[0]
     skipped = [node for node in flow.nodes if node not in kept and node not in blocks[0].nodes]
     jumps = [n for n in blocks[0].nodes if isinstance(n.statement, ast.Break | ast.Continue)]
     return (
-        len(sites) == len(skipped) == 1
-        and sites[0].yielded is not None
+        len(regions) == len(skipped) == 1
+        and regions[0].yielded is not None
         and all(node in kept for node in jumps if node.loop is start.loop)
         and not any(isinstance(n.statement, ast.Continue) and n.loop is start.loop for n in jumps)
         and (not start.may_raise_to or is_own_file(host.code.co_filename))

@@ -1,12 +1,12 @@
-"""Writes a split function. The calls on `_tft` are answered by `workers.turns`.
+"""Writes a split function. The calls on `_tft` are answered by `_speculate`.
 
 A payload or tail statement goes under `if _tft.full:`, and a block becomes:
 
-    with _tft.turn(SITE) as turn:
-        if turn.looks: turn.open(locals(), globals())
+    with _tft.iteration(REGION) as iteration:
+        if iteration.looks: iteration.open(locals(), globals())
         ...the block's statements...
-        if turn.looks: turn.close(locals())
-    if "x" in turn.results: x = turn.results.pop("x")
+        if iteration.looks: iteration.close(locals())
+    if "x" in turn.results: x = iteration.results.pop("x")
 
 With `_tft.full` true throughout, the function does what the original does.
 """
@@ -23,8 +23,8 @@ from tfthroughput._rewrite.slicing import THIN, WHOLE, Slice, is_fetch
 
 
 @dataclass(frozen=True)
-class Site:
-    """What the workers need to know about a block.
+class Region:
+    """A parallel region: statements of a loop that a worker can run for one iteration.
 
     Attributes:
         line: Where it starts.
@@ -32,10 +32,10 @@ class Site:
         names: Every name and attribute that it mentions, with the first line that does.
         ignored: Attributes that only the tail uses.
         cursors: Variables that it sets, in every process alike, for later.
-        outputs: Variables that it sets for later, whose values come from the turn's owner.
-        unset: Variables that the owner must not see from an earlier turn.
+        outputs: Variables that it sets for later, whose values come from the worker that ran it.
+        unset: Variables that a worker must not see from an earlier iteration.
         cursor_state: Variables that the cursor goes on using, of which each worker has a copy.
-        has_cursor: Whether any of it runs in processes that don't own the turn.
+        has_cursor: Whether any of it runs in processes that were not given the iteration.
         yielded: The variable that is yielded next, if that is its only output.
     """
 
@@ -56,35 +56,35 @@ def _expression(text: str, at: ast.AST, **parts: Any) -> ast.expr:
 
 
 class Emitter:
-    """Emits one function; `sites` maps the first statement of each block to that block."""
+    """Emits one function; `regions` maps the first statement of each block to that block."""
 
     def __init__(
         self,
         flow: Flow,
         scope: Scope,
         kept: Slice,
-        sites: dict[ast.stmt, tuple[int, list[ast.stmt], Site]],
+        regions: dict[ast.stmt, tuple[int, list[ast.stmt], Region]],
     ) -> None:
-        self._flow, self._scope, self._kept, self._sites = flow, scope, kept, dict(sites)
-        self._is_host = bool(sites)
-        self._holds_site = {parent for first in sites for parent in flow.of[first].parents}
+        self._flow, self._scope, self._kept, self._sites = flow, scope, kept, dict(regions)
+        self._is_host = bool(regions)
+        self._holds_region = {parent for first in regions for parent in flow.of[first].parents}
 
     def body(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         out: list[ast.stmt] = []
         rest = list(statements)
         while rest:
             if rest[0] in self._sites:
-                number, block, site = self._sites.pop(rest[0])
-                out += self._block(number, block, site)
+                number, block, region = self._sites.pop(rest[0])
+                out += self._block(number, block, region)
                 del rest[: len(block)]
             else:
                 out += self._statement(self._flow.of[rest.pop(0)])
         return out
 
-    def _block(self, number: int, statements: list[ast.stmt], site: Site) -> list[ast.stmt]:
+    def _block(self, number: int, statements: list[ast.stmt], region: Region) -> list[ast.stmt]:
         loop = self._flow.of[statements[0]].loop
         body = self.body(statements)
-        turn = f"_tft_turn{number}"
+        iteration = f"_tft_iteration{number}"
         jumps = {
             node.statement: type(node.statement).__name__.lower()
             for node in self._flow.inside(statements)
@@ -94,20 +94,23 @@ class Emitter:
         class Redirect(ast.NodeTransformer):
             def visit(self, node: Any) -> Any:
                 if node in jumps:
-                    return [*template(f"{turn}.jump = {jumps[node]!r}", node), ast.Break()]
+                    return [*template(f"{iteration}.jump = {jumps[node]!r}", node), ast.Break()]
                 return self.generic_visit(node)
 
         if jumps:
             body = Redirect().visit(ast.Module(body, [])).body
             body = template("for _tft_once in (0,): BODY", statements[0], BODY=body)
-        unset = "; ".join(f"{name} = None; del {name}" for name in site.unset) or "pass"
+        unset = "; ".join(f"{name} = None; del {name}" for name in region.unset) or "pass"
         lines = [
-            f"with _tft.turn({number}) as {turn}:",
-            f" if {turn}.looks and {turn}.open(_tft.locals(), _tft.globals()): {unset}",
+            f"with _tft.iteration({number}) as {iteration}:",
+            f" if {iteration}.looks and {iteration}.open(_tft.locals(), _tft.globals()): {unset}",
             " BODY",
-            f" if {turn}.looks: {turn}.close(_tft.locals())",
-            *(f"if {n!r} in {turn}.results: {n} = {turn}.results.pop({n!r})" for n in site.outputs),
-            *(f"if {turn}.jump == {jump!r}: {jump}" for jump in sorted(set(jumps.values()))),
+            f" if {iteration}.looks: {iteration}.close(_tft.locals())",
+            *(
+                f"if {n!r} in {iteration}.results: {n} = {iteration}.results.pop({n!r})"
+                for n in region.outputs
+            ),
+            *(f"if {iteration}.jump == {jump!r}: {jump}" for jump in sorted(set(jumps.values()))),
         ]
         return template("\n".join(lines), statements[0], BODY=body)
 
@@ -116,7 +119,9 @@ class Emitter:
         if isinstance(statement, ast.Global | ast.Nonlocal):
             return []
         inside = self._flow.inside([statement])
-        if bodies(statement) and (node in self._holds_site or any(n in self._kept for n in inside)):
+        if bodies(statement) and (
+            node in self._holds_region or any(n in self._kept for n in inside)
+        ):
             return [self._compound(node)]
         if is_yield(statement) and self._is_host:
             return template("if _tft.leaving(): IT", statement, IT=[statement])

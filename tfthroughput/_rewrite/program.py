@@ -19,7 +19,7 @@ from tfthroughput._rewrite.normalise import (
     spell_out_indexing,
 )
 from tfthroughput._rewrite.slicing import Slice, cost, lasting_writes, thin_slice, whole_cost
-from tfthroughput._rewrite.text import Refusal, Text, nested_code
+from tfthroughput._rewrite.text import Refusal, Text, nested_code, parameters_of
 from tfthroughput._util.usercode import is_library
 
 
@@ -111,9 +111,7 @@ class Function:
 
     @cached_property
     def parameters(self) -> list[str]:
-        starred = self.code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-        count = self.code.co_argcount + self.code.co_kwonlyargcount + starred.bit_count()
-        return list(self.code.co_varnames[:count])
+        return parameters_of(self.code)
 
     def analyse(self) -> tuple[list[ast.stmt], Flow] | None:
         """A new normalised body and its graph; None if the function cannot be read."""

@@ -24,14 +24,14 @@ _MOST_BLOCKS = 6
 
 
 @dataclass
-class Block:
-    """A run of statements of which one execution is a turn.
+class Candidate:
+    """A run of statements of which one execution is an iteration.
 
     Attributes:
         kept: What every process runs, inside the block and out, to keep the cursor right.
-        gain: The cost that a process saves by not owning a turn.
+        gain: The cost that a process saves by not owning an iteration.
         inputs: The paths that the block reads from before it.
-        fresh: Names that seem to last between turns, but are taken to be set in each.
+        fresh: Names that seem to last between iterations, but are taken to be set in each.
     """
 
     statements: list[ast.stmt]
@@ -59,7 +59,7 @@ class Splitter:
             if not is_generator or flow.of[statements[0]].loop
             for run in self._runs(statements)
         ]
-        self.blocks: list[Block] = []
+        self.blocks: list[Candidate] = []
         self.kept: Slice = {}
         for block in sorted(self.candidates, key=lambda b: (-b.gain, len(b.nodes))):
             if self._fits(block):
@@ -90,7 +90,7 @@ class Splitter:
             self._slicers[loops] = Slicer(self._flow, loops)
         return self._slicers[loops]
 
-    def _try(self, statements: list[ast.stmt]) -> Block:
+    def _try(self, statements: list[ast.stmt]) -> Candidate:
         nodes = self._flow.inside(statements)
         start, members, slicer = nodes[0], set(nodes), self._slicer(nodes[0])
         inputs, fresh = self._flow.read_on_entry(nodes), set()
@@ -118,7 +118,7 @@ class Splitter:
         first = self._flow.inside(statements[:1])
         if all(kept.get(n) == WHOLE or (n in kept and not has_payload(n)) for n in first):
             gain = 0.0  # The same block without its first statement is as good, and simpler.
-        return Block(statements, nodes, kept, gain, inputs, fresh)
+        return Candidate(statements, nodes, kept, gain, inputs, fresh)
 
     @staticmethod
     def _leaves(node: Node, start: Node) -> bool:
@@ -126,7 +126,7 @@ class Splitter:
             return node.loop in start.parents
         return isinstance(node.statement, ast.Return)
 
-    def _fits(self, block: Block) -> bool:
+    def _fits(self, block: Candidate) -> bool:
         if block.gain <= 0 or len(self.blocks) == _MOST_BLOCKS:
             return False
         return all(

@@ -4,13 +4,15 @@ import ast
 import copy
 import dis
 import functools
+import inspect
 import linecache
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType
+from typing import Any
 
-CodeKey = tuple[str, int, str, tuple[str, ...]]
+CodeKey = tuple[str, CodeType]  # Code objects compare by value, but without their file.
 
 # Instructions that depend on what else was compiled with a function, or on its layout.
 _INCIDENTAL = ("JUMP", "FOR_ITER", "PUSH_NULL", "NOP", "EXTENDED_ARG", "SETUP", "SEND", "CALL")
@@ -27,7 +29,13 @@ class Refusal(Exception):
 
 
 def key_of(code: CodeType) -> CodeKey:
-    return code.co_filename, code.co_firstlineno, code.co_name, code.co_varnames[:4]
+    return code.co_filename, code
+
+
+def parameters_of(code: CodeType) -> list[str]:
+    starred = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    count = code.co_argcount + code.co_kwonlyargcount + starred.bit_count()
+    return list(code.co_varnames[:count])
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -79,6 +87,19 @@ def _definitions(node: ast.AST, code: CodeType, owner: str) -> Iterator[tuple[as
         )
 
 
+def _at_position(found: list[tuple[Any, str]], code: CodeType) -> list[tuple[Any, str]]:
+    """Of the definitions on one line, the innermost that holds the code, where Python says."""
+    spans = [p for p in getattr(code, "co_positions", tuple)() if None not in p and any(p[2:])]
+    if len(found) < 2 or not spans:
+        return found
+    start, end = min((p[0], p[2]) for p in spans), max((p[1], p[3]) for p in spans)
+    return [
+        (node, owner)
+        for node, owner in found
+        if (node.lineno, node.col_offset) <= start and end <= (node.end_lineno, node.end_col_offset)
+    ][-1:]
+
+
 def _as_function(node: ast.AST) -> ast.FunctionDef:
     """A lambda or generator expression as the `def` that it stands for."""
     node = copy.deepcopy(node)
@@ -112,13 +133,21 @@ class Text:
         except SyntaxError:
             module = _parse("")
         found = list(_definitions(module, code, ""))
-        for node, self._owner in found:
+        matching = {}
+        for node, self._owner in _at_position(found, code):
             self.tree = _as_function(node)
             if self._matches():
-                return
+                matching[ast.dump(node)] = self.tree, self._owner
+        place = code.co_filename, code.co_firstlineno
+        if len(matching) == 1:
+            self.tree, self._owner = matching.popitem()[1]
+            return
+        if matching:
+            why = "two lambdas or generator expressions on one line cannot be told apart"
+            raise Refusal(why, "Put them on lines of their own.", *place)
         if found:
             why = f"the text of `{code.co_name}` is not the code that is running"
-            raise Refusal(why, "Restart Python after editing the file.", *key_of(code)[:2])
+            raise Refusal(why, "Restart Python after editing the file.", *place)
         raise Refusal(
             f"the source text of `{code.co_name}` is not available",
             "Define it in a .py file or a notebook cell.",

@@ -1,4 +1,4 @@
-"""Carries what a source changes in itself during one pass into the next.
+"""Carries what a source changes in itself during one epoch into the next.
 
 The user's own objects never show those changes. They are kept beside them, laid over them while a
 snapshot is taken or `on_epoch_end` runs, and dropped for any value that the user changes.
@@ -40,13 +40,13 @@ class _Entry:
 
 
 class Carried:
-    """In the parent: the values that the passes so far have left."""
+    """In the parent: the values that the epochs so far have left."""
 
     def __init__(self) -> None:
         self._entries: dict[tuple[int, str], _Entry] = {}
 
     def accept(self, loaded: Loaded, walk: Walk, values: dict[Key, Any]) -> None:
-        """Takes in the changes of a pass that began with the source as `walk` found it."""
+        """Takes in the changes of an epoch that began with the source as `walk` found it."""
         self._entries = {
             key: entry
             for key, entry in self._entries.items()

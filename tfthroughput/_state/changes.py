@@ -1,4 +1,4 @@
-"""What a pass changed in the leader's copy of a source, packed for the parent.
+"""What an epoch changed in the leader's copy of a source, packed for the parent.
 
 State is cut into *slots*: globals, class attributes, and the attributes and closure cells of each
 *holder*, which is an object or function of the user's. Both processes know them by position. Only
@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from tfthroughput._state import large, restart, snapshot
-from tfthroughput._state.code import MISSING, Slot
+from tfthroughput._state.code import HEAP_TYPE, MISSING, Slot
 from tfthroughput._state.generators import reduce_flow_index
 from tfthroughput._state.pickling import SourcePickler, Uncopyable, is_at_home, view_of
 from tfthroughput._state.snapshot import Loaded
@@ -38,7 +38,7 @@ class Changes:
     lost: str | None = None
 
 
-def _slots_of(holder: Any) -> dict[str, Slot]:
+def slots_of(holder: Any) -> dict[str, Slot]:
     slots = {name: Slot(vars(holder), name) for name in getattr(holder, "__dict__", ())}
     if not isinstance(holder, types.FunctionType):
         names = copyreg._slotnames(type(holder))  # type: ignore[attr-defined]
@@ -56,7 +56,7 @@ def holder_at(loaded: Loaded, key: Key) -> Any:
 def slot_at(loaded: Loaded, key: Key) -> Slot:
     if (holder := holder_at(loaded, key)) is None:
         return loaded.slots[key[0]]
-    return _slots_of(holder).get(key[1]) or Slot(vars(holder), key[1])
+    return slots_of(holder).get(key[1]) or Slot(vars(holder), key[1])
 
 
 def positions(loaded: Loaded) -> dict[int, int]:
@@ -106,9 +106,9 @@ class _Pickler(SourcePickler):
         is_generator = isinstance(value, types.GeneratorType) and not reduce_flow_index(value)
         if is_generator and (state := restart.state_of(value)):
             return restart.restarted, state  # `opened` gives it the parent's functions.
-        is_new_class = isinstance(value, type) and value.__flags__ & 1 << 9
+        is_new_class = isinstance(value, type) and value.__flags__ & HEAP_TYPE
         if (is_new_class or isinstance(value, types.FunctionType)) and not is_at_home(value):
-            raise Uncopyable("a generator, function or class that was made during the pass")
+            raise Uncopyable("a generator, function or class that was made during the epoch")
         recipe = super().reducer_override(value)
         if isinstance(recipe, tuple) and recipe[0] is view_of:  # It would mark the user's array.
             root, shape, dtype, *place = recipe[1]
@@ -117,7 +117,7 @@ class _Pickler(SourcePickler):
 
 
 class Tracker:
-    """In the leader: remembers how the source stood when the pass began."""
+    """In the leader: remembers how the source stood when the epoch began."""
 
     def __init__(self, loaded: Loaded) -> None:
         self._loaded, self._holders = loaded, positions(loaded)
@@ -128,7 +128,7 @@ class Tracker:
         slots = self._loaded.slots
         yield from (((number, slot.name), slot.get()) for number, slot in enumerate(slots))
         for number, holder in enumerate(self._loaded.holders, len(slots)):
-            yield from (((number, name), slot.get()) for name, slot in _slots_of(holder).items())
+            yield from (((number, name), slot.get()) for name, slot in slots_of(holder).items())
 
     def _look(self, value: Any) -> tuple[bytes | None, list[Any]]:
         return own_digest(value, self._holders), [part for _, part in _parts(value)]
@@ -142,7 +142,7 @@ class Tracker:
     def collect(self) -> Changes:
         loaded = self._loaded
         if self._rest != own_digest(loaded.source.value, self._holders):
-            return Changes(lost="a pass changes what it holds")
+            return Changes(lost="an epoch changes what it holds")
         values = dict.fromkeys(self._before, MISSING) | dict(self._values())
         changed = {key: v for key, v in values.items() if not self._is_unchanged(key, v)}
         if not changed:
@@ -161,7 +161,7 @@ class Tracker:
                 pickler.dump(value)
             except Exception as error:
                 what = error if isinstance(error, Uncopyable) else "what cannot be copied"
-                return Changes(lost=f"a pass changes `{name}`, which holds {what}")
+                return Changes(lost=f"an epoch changes `{name}`, which holds {what}")
         return Changes(tuple(changed), file.getvalue())
 
 
@@ -189,4 +189,4 @@ def opened(changes: Changes, loaded: Loaded, walk: Walk) -> dict[Key, Any]:
     except Uncopyable:
         raise
     except Exception as error:
-        raise Uncopyable(f"what a pass changes cannot be copied ({error!r})") from None
+        raise Uncopyable(f"what an epoch changes cannot be copied ({error!r})") from None

@@ -11,7 +11,7 @@ from tfthroughput._state.kinds import contents_of, is_image_iterator
 from tfthroughput._util.usercode import is_library
 
 MISSING = "<missing>"
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class Slot(NamedTuple):
@@ -74,7 +74,7 @@ def catches_errors(code: types.CodeType) -> bool:
 def is_plain(kind: type) -> bool:
     """Whether instances keep all their state in attributes."""
     return not is_library(kind.__module__) and all(
-        base.__flags__ & _HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
+        base.__flags__ & HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
         for base in kind.__mro__[:-1]
     )
 

@@ -1,17 +1,12 @@
 """Recognises the kinds of object that both the guards and the snapshot treat specially."""
 
 import io
-import marshal
 import os
-import random
 import stat
 import sys
 import threading
 import types
 from typing import Any
-
-import numpy as np
-from xxhash import xxh3_128_digest
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # What stands between a reader and its file, which is looked at by itself.
@@ -76,28 +71,3 @@ def function_of(code: types.CodeType, namespace: dict[str, Any]) -> types.Functi
     """A function with this code and an empty closure, for reading."""
     cells = tuple(types.CellType() for _ in code.co_freevars)
     return types.FunctionType(code, namespace, closure=cells)
-
-
-def random_state(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.state
-
-
-def set_random_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    else:
-        generator.state = state
-
-
-def state_digest(state: Any) -> bytes:
-    if isinstance(state, dict):
-        return xxh3_128_digest(b"".join(map(state_digest, state.values())))
-    if isinstance(state, tuple):
-        return xxh3_128_digest(marshal.dumps(state, 2))
-    return state.tobytes() if isinstance(state, np.ndarray) else repr(state).encode()

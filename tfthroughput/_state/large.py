@@ -1,13 +1,13 @@
-"""Checks large values without reading them on every turn.
+"""Checks large values without reading them on every iteration.
 
 - A large array is hashed once. NumPy's write-warning flag then serves as a dirty bit, backed by a
   sample of its bytes, and a worker holds it read-only while a payload runs.
 - A long list of immutable items is unchanged while it points at the same objects.
-- A long list or dict of mutable items is *watched*: only the items that a turn reads are checked.
+- A long list or dict of mutable items is *watched*: only the items that are read are checked.
 """
 
-import contextlib
 import ctypes
+import functools
 import marshal
 import pathlib
 import sys
@@ -18,6 +18,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 from xxhash import xxh3_128_digest
+
+from tfthroughput._util.log import logger, tolerating
 
 LARGE_BYTES = 1 << 20
 LONG = 200
@@ -75,8 +77,8 @@ class Memo:
 
     Attributes:
         is_hasty: Takes a very long list, or a very large array that is not marked as written, to
-            be as it last was. A worker sets this for the look before its turn: the look after it
-            is thorough, and that too must match the leader's.
+            be as it last was. A worker sets this for the look before its payload: the look after
+            it is thorough, and that too must match the leader's.
     """
 
     def __init__(self) -> None:
@@ -91,7 +93,7 @@ class Memo:
         """The digest of a dense root array. `known` spares reading it the first time."""
         reference, old_sample, digest = self._arrays.get(id(array), (None, b"", b""))
         is_known = reference is not None and reference() is array
-        is_clean = is_known and (array.flags.num & _DIRTY_BIT or not is_writable(array))
+        is_clean = is_known and (_is_armed(array) or not is_writable(array))
         if is_clean and self.is_hasty and array.nbytes > _VERY_LARGE_BYTES:
             return digest
         sample = sample_digest(array)
@@ -135,15 +137,40 @@ def immutables_digest(items: list[Any]) -> bytes | None:
     return xxh3_128_digest(repr(items).encode(errors="backslashreplace"))
 
 
+@functools.cache
+def _has_write_mark() -> bool:
+    """Whether NumPy's private write-warning flag still works as a dirty bit."""
+    writes: list[Callable[[np.ndarray], Any]] = [
+        lambda array: array.__setitem__(0, 1),
+        lambda array: array[1:].fill(1),
+        lambda array: np.add(array, 1, out=array),
+    ]
+    with tolerating("mark an array", AttributeError, ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        marks = []
+        for write in writes:
+            array: Any = np.zeros(4)
+            array.flags._warn_on_write = True
+            before = array.flags.num & (_DIRTY_BIT | _WRITABLE_BIT)
+            write(array)
+            marks.append((before, array.flags.num & _DIRTY_BIT))
+        return marks == [(_DIRTY_BIT | _WRITABLE_BIT, 0)] * len(writes)
+    return False
+
+
+def _is_armed(array: np.ndarray) -> bool:
+    return _has_write_mark() and bool(array.flags.num & _DIRTY_BIT)
+
+
 def is_writable(array: np.ndarray) -> bool:
-    return bool(array.flags.num & _WRITABLE_BIT)  # `flags.writeable` warns once it is armed.
+    """`flags.writeable`, which itself warns once an array is armed."""
+    return bool(array.flags.num & _WRITABLE_BIT) if _has_write_mark() else array.flags.writeable
 
 
 def arm(array: np.ndarray) -> None:
-    """Sets the flag that NumPy clears, on the array and its base, at the first write."""
-    with contextlib.suppress(AttributeError):  # Without it, the array is hashed every time.
-        if is_writable(array):
-            array.flags._warn_on_write = True  # type: ignore[attr-defined]
+    """Sets the flag that NumPy clears at the first write. Without it, every look is a full hash."""
+    if _has_write_mark() and is_writable(array):
+        array.flags._warn_on_write = True  # type: ignore[attr-defined]
 
 
 class Freezer:
@@ -155,21 +182,40 @@ class Freezer:
         self._clean: list[np.ndarray] = []
 
     def __call__(self, is_frozen: bool) -> None:
-        self._clean += [array for array in self._arrays if array.flags.num & _DIRTY_BIT]
+        self._clean += [array for array in self._arrays if _is_armed(array)]
         for array in self._arrays:
             array.flags.writeable = not is_frozen
         while self._clean and not is_frozen:
             arm(self._clean.pop())
 
 
+def _list_fields(items: list[Any]) -> Any:
+    """A CPython list ends with its length, the address of its items, and their capacity."""
+    fields = ctypes.c_size_t * 3
+    return fields.from_address(id(items) + list.__basicsize__ - ctypes.sizeof(fields))
+
+
+def _pointers(items: list[Any]) -> Any:
+    return (ctypes.c_size_t * len(items)).from_address(_list_fields(items)[1])
+
+
+@functools.cache
+def _can_read_pointers() -> bool:
+    """Whether lists are laid out as expected. No address is followed until that is plain."""
+    items = [object()] * 3 + [object()] * 4
+    works = sys.implementation.name == "cpython" and (
+        _list_fields(items)[::2] == [7, 7] and list(_pointers(items)) == list(map(id, items))
+    )
+    if not works:
+        logger.info("Lists have an unknown layout, and are read the slow way")
+    return works
+
+
 def _pointer_digest(items: "list[Any] | tuple[Any, ...] | np.ndarray") -> bytes:
-    word = ctypes.sizeof(ctypes.c_void_p)
     if isinstance(items, np.ndarray):
         return xxh3_128_digest(items.tobytes())
-    if type(items) is list and sys.implementation.name == "cpython":
-        # A list object ends with the address of its items, and their capacity.
-        start = ctypes.c_void_p.from_address(id(items) + list.__basicsize__ - 2 * word).value or 0
-        return xxh3_128_digest((ctypes.c_char * (word * len(items))).from_address(start))
+    if type(items) is list and _can_read_pointers():
+        return xxh3_128_digest(_pointers(items))
     return xxh3_128_digest(np.fromiter(map(id, items), np.uintp, len(items)).tobytes())
 
 

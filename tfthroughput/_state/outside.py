@@ -1,15 +1,18 @@
 """Keeps the cursor, which every worker repeats, from acting on the world more than once.
 
 The leader notes when its cursor writes a file, opens a connection or starts a program, and then
-hires no workers. A worker is stopped before it does the same, and what its cursor prints is
+starts no workers. A worker is stopped before it does the same, and what its cursor prints is
 dropped. Calls that bypass Python's audit events, from C extensions, are not seen.
 """
 
 import builtins
+import contextlib
+import functools
+import gc
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _ACTIONS = {
@@ -27,7 +30,8 @@ _ACTIONS = {
     "_thread.start_new_thread": "starts a thread",
     "_thread.start_joinable_thread": "starts a thread",
 }
-_INCIDENTAL = ("importlib.", "_frozen_importlib", "tqdm", "tfthroughput.workers.segments")
+_INCIDENTAL = ("importlib.", "_frozen_importlib", "tqdm", "tfthroughput._core.shared_memory")
+_NEWLINES = (None, "", "\n", "\r", "\r\n")
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -67,6 +71,33 @@ class _Gate:
 
 def silence(is_cursor: Callable[[], bool]) -> None:
     sys.stdout, sys.stderr = _Gate(sys.stdout, is_cursor), _Gate(sys.stderr, is_cursor)
+
+
+@contextlib.contextmanager
+def silenced(is_silent: Callable[[], bool]) -> Iterator[None]:
+    """Like `silence`, for a while."""
+    out, err = _Gate(sys.stdout, is_silent), _Gate(sys.stderr, is_silent)
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        yield
+
+
+def _newline_of(file: io.TextIOWrapper) -> str | None:
+    """A text file's `newline`. It has no attribute, but the collector lists it before `errors`."""
+    held = gc.get_referents(file)
+    before = held[next(n for n, part in enumerate(held) if part is file.errors) - 1]
+    return before if before in _NEWLINES else None
+
+
+@functools.cache
+def _can_read_newline() -> bool:
+    return all(_newline_of(io.TextIOWrapper(io.BytesIO(), newline=n)) == n for n in _NEWLINES)
+
+
+def decoding_of(file: io.TextIOWrapper) -> dict[str, Any]:
+    """The arguments that open a text file as this one was opened. Raises `OSError`."""
+    if not _can_read_newline():
+        raise OSError("this Python does not show a file's `newline`")
+    return {"encoding": file.encoding, "errors": file.errors, "newline": _newline_of(file)}
 
 
 class _TextFile(io.TextIOWrapper):

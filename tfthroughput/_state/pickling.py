@@ -13,7 +13,6 @@ import marshal
 import os
 import pickle
 import queue
-import random
 import sys
 import threading
 import types
@@ -23,6 +22,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from tfthroughput._core.seeding import SHARED
 from tfthroughput._rewrite.text import CodeKey, patched
 from tfthroughput._state import large
 from tfthroughput._state.generators import call_of, is_unstarted, reduce_flow_index
@@ -33,7 +33,7 @@ from tfthroughput._state.kinds import (
     is_standard_stream,
     package_of,
 )
-from tfthroughput._state.outside import open_text
+from tfthroughput._state.outside import decoding_of, open_text
 from tfthroughput._util.usercode import is_library
 
 # The rewritten code that functions and generators get as they are unpickled.
@@ -140,6 +140,11 @@ class SourcePickler(cloudpickle.Pickler):
             while self._by_value:
                 cloudpickle.unregister_pickle_by_value(self._by_value.pop())
 
+    @property
+    def strings(self) -> frozenset[str]:
+        """The strings that were pickled and that look like names."""
+        return frozenset(self._names)
+
     def namespace(self, namespace: dict[str, Any]) -> Namespace:
         return self._stand_ins.setdefault(id(namespace), Namespace(namespace))
 
@@ -179,10 +184,8 @@ class SourcePickler(cloudpickle.Pickler):
             return (_lock if isinstance(value, LOCKS[0]) else threading.RLock), ()
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             return _reduce_file(value)
-        if value is np.random.mtrand._rand:
-            return getattr, (np.random.mtrand, "_rand")
-        if value is random.random.__self__:  # type: ignore[attr-defined]
-            return getattr, (random, "_inst")
+        if any(value is generator for generator in SHARED):
+            return _shared_generator, (SHARED.index(value),)
         if isinstance(value, _MEMOISED):
             if is_at_home(value):
                 self._needs(value.__module__)
@@ -219,8 +222,8 @@ class SourcePickler(cloudpickle.Pickler):
             return super().reducer_override(value)
         self.definitions.append(value)
         cells = value.__closure__ or ()
-        keep = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
-        state = {name: getattr(value, name) for name in keep} | vars(value)
+        keep = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
+        state = {name: getattr(value, name) for name in (*keep, "__kwdefaults__")} | vars(value)
         shell = value.__code__, self.namespace(value.__globals__), tuple(map(self._cell, cells))
         return _function, shell, (state, list(map(contents_of, cells))), None, None, _fill_function
 
@@ -271,6 +274,10 @@ def view_of(root: np.ndarray, shape: Any, dtype: Any, offset: int, strides: Any)
     return view
 
 
+def _shared_generator(number: int) -> Any:
+    return SHARED[number]
+
+
 def _empty_cell() -> types.CellType:
     return types.CellType()
 
@@ -319,7 +326,7 @@ def _reduce_file(file: Any) -> Any:
             or not os.path.samestat(os.stat(os.fspath(file.name)), os.fstat(file.fileno()))
         ):
             raise OSError
-        decoding = (file.encoding, file.errors) if isinstance(file, io.TextIOBase) else None
+        decoding = decoding_of(file) if isinstance(file, io.TextIOWrapper) else None
         return _reopen, (os.path.abspath(file.name), decoding, file.tell())
     except (OSError, TypeError):
         raise Uncopyable("an open file that cannot be opened again where it is") from None
@@ -330,9 +337,9 @@ def _closed_file() -> io.BytesIO:
         return file
 
 
-def _reopen(path: str, decoding: tuple[str, str] | None, offset: int) -> Any:
+def _reopen(path: str, decoding: dict[str, Any] | None, offset: int) -> Any:
     if decoding:
-        file: Any = open_text(path, encoding=decoding[0], errors=decoding[1])
+        file: Any = open_text(path, **decoding)
     else:
         file = open(path, "rb")  # noqa: SIM115
     file.seek(offset)

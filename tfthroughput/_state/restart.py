@@ -15,7 +15,7 @@ from typing import Any
 
 from tfthroughput._rewrite.flow import is_endless
 from tfthroughput._rewrite.normalise import RUNTIME, contains, is_yield
-from tfthroughput._rewrite.text import Refusal, Text
+from tfthroughput._rewrite.text import Refusal, Text, parameters_of
 from tfthroughput._state.generators import call_with
 from tfthroughput._state.large import is_immutable
 from tfthroughput._state.pickling import Uncopyable
@@ -50,12 +50,10 @@ def _is_at_its_start(code: types.CodeType, values: dict[str, Any]) -> bool:
         return False
     if not isinstance(loop, ast.While) or not is_endless(loop) or not is_yield(loop.body[-1]):
         return False
-    starred = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred.bit_count()]
     return (
         all(_does_nothing(statement, values) for statement in setup)
         and not any(contains(s, ast.Yield, ast.YieldFrom) for s in loop.body[:-1])
-        and values.keys() == {*parameters, *code.co_freevars}
+        and values.keys() == {*parameters_of(code), *code.co_freevars}
         and all(is_immutable(values[name]) for name in code.co_freevars)
     )
 
@@ -64,6 +62,6 @@ def restarted(functions: Iterable[types.FunctionType], place: Place, values: dic
     """In the parent: a new generator that goes on as that one would. Raises `Uncopyable`."""
     function = next((f for f in functions if _place(f.__code__) == place), None)
     if function is None or not _is_at_its_start(code := function.__code__, values):
-        raise Uncopyable(f"a pass moves the generator `{place[2]}` on, which cannot be copied")
+        raise Uncopyable(f"an epoch moves the generator `{place[2]}` on, which cannot be copied")
     cells = tuple(types.CellType(values[name]) for name in code.co_freevars)
     return call_with(types.FunctionType(code, function.__globals__, closure=cells), values)()

@@ -1,7 +1,7 @@
 """A copy of a source and of all the state that its code can reach, for another process to load."""
 
-import contextlib
 import functools
+import importlib
 import io
 import linecache
 import logging
@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from tfthroughput._rewrite.text import CodeKey, patched
+from tfthroughput._core.shared_memory import Address, Segment, attach
+from tfthroughput._rewrite.text import CodeKey, nested_code, patched
 from tfthroughput._state import large, pickling
 from tfthroughput._state.code import MISSING, Slot
 from tfthroughput._state.pickling import SourcePickler, Uncopyable, is_at_home
 from tfthroughput._state.source import Source
 from tfthroughput._state.walk import Uncheckable, Walk
-from tfthroughput.workers.segments import Address, Segment, attach
+from tfthroughput._util.log import tolerating
 
 # Library settings that scripts change, and that change what a loader returns.
 _SETTINGS = (
@@ -32,20 +33,26 @@ _SETTINGS = (
 )
 _DYNAMIC = {"globals", "eval", "exec"}
 
-# Large arrays by content, so that passes and datasets that use one array share one copy of it.
+# Large arrays by content, so that epochs and datasets that use one array share one copy of it.
 _shared: "weakref.WeakValueDictionary[bytes, Segment]" = weakref.WeakValueDictionary()
-memo: large.Memo | None = None  # Set in child processes only.
+memo: large.Memo | None = None  # Set in worker processes only.
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What a child process needs in order to become the source's process."""
+    """What a worker process needs in order to run the source as this process would.
+
+    Attributes:
+        modules: The modules to import, with their files.
+        strings: The short strings in its code and arguments.
+        lines: The text of files that are not on disk, such as notebook cells.
+    """
 
     data: bytes
     modules: dict[str, str | None]
     search_path: list[str]
     folder: str
-    environment: dict[str, str]
+    strings: frozenset[str]
     lines: dict[str, list[str]]
     log_level: int
 
@@ -59,6 +66,15 @@ class Loaded:
     definitions: list[Any] = field(default_factory=list)
     holders: list[Any] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
+
+
+@dataclass
+class Capture:
+    """The user's source as it stood at some moment: its fingerprints, its copy, and its parts."""
+
+    walk: Walk
+    snapshot: Snapshot
+    own: Loaded
 
 
 def survey(source: Source, depth: str = "all") -> Walk:
@@ -136,13 +152,34 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
         own.definitions = list(pickler.definitions)
         own.holders = [h for h in walk.holders if source.keeps_state and id(h) in pickler.met]
         pickler.dump((own.definitions, own.holders))
-    except Exception as error:
+    except Exception as error:  # Pickling runs the user's code.
         raise Uncopyable(_culprit(source, own.slots, error)) from None
     files = {f.__code__.co_filename for f in functions}
     lines = {name: linecache.getlines(name) for name in files if not os.path.exists(name)}
     level = logging.getLogger().getEffectiveLevel()
-    details = list(sys.path), os.getcwd(), dict(os.environ), lines, level
-    return Snapshot(file.getvalue(), pickler.modules, *details), own
+    details = list(sys.path), os.getcwd(), _strings(walk) | pickler.strings, lines, level
+    return Snapshot(file.getvalue(), pickler.modules | _submodules(walk), *details), own
+
+
+def _strings(walk: Walk) -> frozenset[str]:
+    constants = (c for code in walk.codes for part in nested_code(code) for c in part.co_consts)
+    return frozenset(c for c in constants if isinstance(c, str) and c.isidentifier())
+
+
+def _submodules(walk: Walk) -> dict[str, str | None]:
+    """The loaded modules that the code can reach as attributes of a package, as in `xml.dom`.
+
+    cloudpickle finds these for the names in one function. A source spans many.
+    """
+    found = {}
+    waiting = [value for value in walk.objects if isinstance(value, types.ModuleType)]
+    for package in waiting:
+        for name in walk.names & vars(package).keys() if "__path__" in vars(package) else ():
+            full = f"{package.__name__}.{name}"
+            if full not in found and sys.modules.get(full) is vars(package)[name] is not None:
+                found[full] = getattr(sys.modules[full], "__file__", None)
+                waiting.append(sys.modules[full])
+    return {name: found[name] for name in sorted(found) if pickling.is_importable(name)}
 
 
 def _has_real_globals(function: types.FunctionType) -> bool:
@@ -170,11 +207,14 @@ def _culprit(source: Source, slots: list[Slot], error: Exception) -> str:
 def load(snapshot: Snapshot, patches: dict[CodeKey, types.CodeType]) -> Loaded:
     """Makes this process's modules and a new source as they were in the snapshot's process."""
     sys.path[:] = dict.fromkeys([*snapshot.search_path, *sys.path])
-    with contextlib.suppress(OSError):  # Another machine may not have it.
+    with tolerating("enter the working folder", OSError):  # Another machine may not have it.
         os.chdir(snapshot.folder)
     logging.getLogger().setLevel(snapshot.log_level)
     for name, lines in snapshot.lines.items():
         linecache.cache[name] = (0, None, lines, name)
+    for name in snapshot.modules:
+        with tolerating(f"import {name}", ImportError):  # Unpickling says so, if it matters.
+            importlib.import_module(name)
     pickling.patches = patches
     unpickler = pickling.SourceUnpickler(io.BytesIO(snapshot.data))
     settings, at_home, slots, source = unpickler.load()

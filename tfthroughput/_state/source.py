@@ -1,5 +1,6 @@
-"""Tells what kind of source was passed, and starts a pass over it."""
+"""Tells what kind of source was passed, and starts an epoch over it."""
 
+import collections
 import dis
 import functools
 import inspect
@@ -16,6 +17,8 @@ from tfthroughput._state import loops
 from tfthroughput._state.generators import Call, call_of, is_unstarted
 from tfthroughput._state.kinds import package_of
 
+OPEN_SHARDS = 32  # Fixed, because it decides the order of the data.
+ENDED = object()
 Kind = Literal["sharded", "indexed", "generator", "iterator", "iterable", "factory", "callable"]
 
 
@@ -38,7 +41,7 @@ class Source:
 
     @property
     def function(self) -> Any:
-        """The generator function that a pass runs, if that is known."""
+        """The generator function that an epoch runs, if that is known."""
         value = self.value.function if self.kind == "generator" else self.value
         value = type(value).__iter__ if self.kind == "iterable" else value
         while isinstance(value, functools.partial) or inspect.ismethod(value):
@@ -62,23 +65,25 @@ class Source:
 
     @property
     def keeps_state(self) -> bool:
-        """Whether a pass goes on from what the last one left, as it would without us."""
+        """Whether an epoch goes on from what the last one left, as it would without us."""
         if self.kind == "iterator":
             return _rewinds_itself(self.value)
         return self.kind in ("indexed", "iterable", "factory")
 
     def open(self, wrapped: bool = False) -> Iterator[Any]:
-        """Starts a pass. `wrapped` puts `loop` round a source that needs none."""
+        """Starts an epoch. `wrapped` puts `loop` round a source that needs none."""
         if self.kind == "indexed":
             length = self.length()
             return loops.by_index(self.value, sys.maxsize if length is None else length)
+        if self.kind == "sharded":
+            return interleave(Shards(self))
         if self.kind == "callable":
             return loops.by_call(self.value)
         items = self.value() if self.kind in ("generator", "factory") else self.value
         return loops.by_iteration(items) if wrapped else iter(items)
 
     def settled(self) -> tuple["Source", Iterator[Any]]:
-        """Calls a `callable` once to see which kind it is. Returns that, and the started pass."""
+        """Calls a `callable` once to see which kind it is. Returns that, and the epoch's start."""
         try:
             first = self.value()
         except StopIteration:
@@ -86,6 +91,49 @@ class Source:
         if isinstance(first, Iterator):
             return replace(self, kind="factory"), first
         return self, itertools.chain([first], self.open())
+
+
+class RoundRobin:
+    """Takes one element from each open shard in turn; a shard that ends makes way for the next."""
+
+    def __init__(self, count: int) -> None:
+        self._waiting = iter(range(count))
+        self.open = collections.deque(itertools.islice(self._waiting, OPEN_SHARDS))
+
+    def advance(self, has_ended: bool) -> None:
+        if has_ended:
+            self.open.popleft()
+            self.open.extendleft(itertools.islice(self._waiting, 1))
+        else:
+            self.open.rotate(-1)
+
+
+class Shards:
+    """Reads the shards of a source, without touching any random state."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._items: dict[int, Iterator[Any]] = {}
+        self.positions: dict[int, int] = collections.defaultdict(int)
+
+    def read(self, shard: int) -> Any:
+        """The shard's next element, or `ENDED`."""
+        if shard not in self._items:
+            self._items[shard] = iter(self.source.value(self.source.shards[shard]))
+        element = next(self._items[shard], ENDED)
+        self.positions[shard] += 1
+        if element is ENDED:
+            del self._items[shard]
+        return element
+
+
+def interleave(shards: Shards) -> Iterator[Any]:
+    order = RoundRobin(len(shards.source.shards))
+    while order.open:
+        element = shards.read(order.open[0])
+        order.advance(element is ENDED)
+        if element is not ENDED:
+            yield element
 
 
 def _rewinds_itself(iterator: Any) -> bool:
@@ -162,6 +210,6 @@ def _check_arguments(function: Any, arguments: list[None], advice: str) -> None:
     try:
         inspect.signature(function).bind(*arguments)
     except ValueError:
-        pass  # A builtin without a signature.
+        return  # A builtin without a signature.
     except TypeError as error:
         raise TypeError(f"`source` cannot be called: {error}. {advice}") from None

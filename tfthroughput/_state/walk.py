@@ -27,6 +27,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from tfthroughput._core.seeding import SHARED, random_state, state_digest
 from tfthroughput._state import large
 from tfthroughput._state.code import (
     MISSING,
@@ -46,8 +47,6 @@ from tfthroughput._state.kinds import (
     is_rereadable,
     is_standard_stream,
     package_of,
-    random_state,
-    state_digest,
 )
 from tfthroughput._state.large import offset_in
 from tfthroughput._util.usercode import is_library
@@ -285,8 +284,7 @@ class Walk:
         return xxh3_128_digest(large.raw_bytes(root))  # type: ignore[arg-type]
 
     def _random(self, generator: Any) -> None:
-        shared = generator is random.random.__self__ or generator is np.random.mtrand._rand  # type: ignore[attr-defined]
-        if shared or isinstance(generator, random.SystemRandom):
+        if generator in SHARED or isinstance(generator, random.SystemRandom):
             return
         if not self._long:
             self.random_generators.append(generator)
@@ -379,8 +377,8 @@ class Walk:
         if self._depth == "outline" and is_rereadable(value):
             return True
         if isinstance(value, (*LOCKS, logging.Logger, logging.LoggerAdapter, io.IOBase)):
-            is_file = isinstance(value, io.IOBase) and not isinstance(
-                value, io.BytesIO | io.StringIO
+            is_file = isinstance(value, io.IOBase) and (
+                not isinstance(value, io.BytesIO | io.StringIO) or value.closed
             )
             if is_file and not is_standard_stream(value):
                 self._parts.append(self._offset(value))
@@ -435,3 +433,10 @@ class Walk:
         if not isinstance(recipe, str):
             items = [None if part is None else list(part) for part in recipe[3:5]]
             self._visit((*recipe[1:3], *items))
+
+
+def first_difference(one: dict[str, bytes], other: dict[str, bytes]) -> str | None:
+    """The name of something that differs between two states."""
+    if one == other:
+        return None
+    return next(name for name in {**one, **other} if one.get(name) != other.get(name)).strip()

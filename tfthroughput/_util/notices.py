@@ -1,6 +1,7 @@
 """How the converter tells the user something that is not an error."""
 
 import sys
+import threading
 import warnings
 
 from tfthroughput._util.usercode import user_line
@@ -11,9 +12,13 @@ class ConverterWarning(UserWarning):
 
 
 def notify(message: str) -> None:
-    """Warns at the user's own call, if this thread has one."""
-    file, line = user_line(sys._getframe()) or ("to_tf_dataset", 0)
+    """Warns at the user's own call, or at the line where the main thread is waiting."""
+    file, line = user_line(sys._getframe()) or _waiting_line() or ("tfthroughput", 0)
     warnings.warn_explicit(printable(message), ConverterWarning, file, line)
+
+
+def _waiting_line() -> tuple[str, int] | None:
+    return user_line(sys._current_frames().get(threading.main_thread().ident or 0))
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,57 @@
+import os
+
+import pytest
+
+from tfthroughput._core.stage import StageStats
+from tfthroughput._exec import autotuner
+from tfthroughput._util import machine
+
+
+def cgroup(folder, membership, **files):
+    for name, text in files.items():
+        path = folder / name.replace("__", "/").replace("_dot_", ".")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    (folder / "membership").write_text(membership)
+    return folder, folder / "membership"
+
+
+def test_cores_follow_affinity_and_the_tightest_quota(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    assert machine.usable_cores(*cgroup(tmp_path / "a", "0::/", cpu_dot_max="max 100000")) == 16
+    nested = {"job__cpu_dot_max": "300000 100000", "job__step__cpu_dot_max": "800000 100000"}
+    assert machine.usable_cores(*cgroup(tmp_path / "b", "0::/job/step", **nested)) == 3
+    old = {"cpu__cpu_dot_cfs_quota_us": "50000", "cpu__cpu_dot_cfs_period_us": "100000"}
+    assert machine.usable_cores(*cgroup(tmp_path / "c", "3:cpu,cpuacct:/", **old)) == 1
+
+
+def test_free_memory_follows_the_limit_and_counts_reclaimable_cache(tmp_path):
+    files = {
+        "memory_dot_max": "1000",
+        "memory_dot_current": "900",
+        "memory_dot_stat": "inactive_file 50",
+    }
+    assert machine.free_memory_bytes(*cgroup(tmp_path, "0::/", **files)) == 150
+
+
+@pytest.mark.parametrize(
+    ("count", "busy", "cpu", "starved", "idle", "expected"),
+    [
+        (8, 7.9, 7.8, 0.8, 0.0, 8),  # CPU-bound: no more than the cores.
+        (8, 7.9, 0.2, 0.8, 0.9, 32),  # Waiting for I/O.
+        (8, 7.9, 0.2, 0.8, 0.0, 32),  # The same, on a busy machine.
+        (8, 7.9, 2.0, 0.8, 0.0, 8),  # Slow only because training has the CPU.
+        (8, 1.2, 1.2, 0.0, 0.1, 2),  # Training is the limit.
+        (2, 2.0, 2.0, 0.5, 0.6, 4),  # Data is the limit again.
+    ],
+)
+def test_the_worker_count_follows_the_measurements(count, busy, cpu, starved, idle, expected):
+    assert autotuner.wanted(count, 8, busy, cpu, starved, idle) == expected
+
+
+def test_workers_that_need_gigabytes_are_few(monkeypatch):
+    monkeypatch.setattr(autotuner, "free_memory_bytes", lambda: 20 << 30)
+    auto, asked = (autotuner.Autotuner(n, StageStats(memory_bytes=6 << 30)) for n in (None, 5))
+    auto.begin(cores=16)
+    asked.begin(cores=16)
+    assert (auto.count, asked.count) == (2, 5)

@@ -1,0 +1,221 @@
+"""Elements as flat lists of arrays, and runs of like elements stacked into blocks."""
+
+import enum
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from tfthroughput._core.shared_memory import aligned_copy
+from tfthroughput._util.log import logger, tolerating
+
+# "array", "none", "sparse" (three leaves), ("tuple", parts) or ("dict", parts, keys).
+Structure = Any
+MOST_DEPTH = 64
+_SCALARS = (bool, int, float, complex, str, bytes, np.generic)
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A field that cannot be a tensor. `map_fn` gets it back; anything later refuses it."""
+
+    kind: str
+    data: bytes | None
+
+    @classmethod
+    def of(cls, value: object) -> "Opaque":
+        try:
+            return cls(type(value).__name__, cloudpickle.dumps(value))
+        except Exception:  # Pickling runs the user's code.
+            logger.debug("Could not pickle a field", exc_info=True)
+            return cls(type(value).__name__, None)
+
+
+@dataclass(frozen=True)
+class Block:
+    """`count` elements of one structure and shape; each leaf has them along its first axis."""
+
+    structure: Structure
+    leaves: list[np.ndarray]
+    count: int
+
+    @classmethod
+    def of(cls, element: object) -> "Block":
+        """One element, whose arrays are not copied unless they have gaps."""
+        leaves: list[np.ndarray] = []
+        structure = flatten(element, leaves)
+        return cls(structure, [np.ascontiguousarray(leaf[None]) for leaf in leaves], 1)
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        return self.structure, *((leaf.shape[1:], leaf.dtype) for leaf in self.leaves)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves)
+
+    def part(self, which: slice) -> "Block":
+        count = len(range(self.count)[which])
+        return Block(self.structure, [leaf[which] for leaf in self.leaves], count)
+
+    def copy(self) -> "Block":
+        return Block(self.structure, [aligned_copy(leaf) for leaf in self.leaves], self.count)
+
+    def singles(self) -> Iterator["Block"]:
+        return (self.part(slice(at, at + 1)) for at in range(self.count))
+
+    def element(self, index: int = 0) -> Any:
+        return rebuild(self.structure, (leaf[index] for leaf in self.leaves))
+
+    def elements(self) -> Iterator[Any]:
+        if not any(leaf.dtype.hasobject for leaf in self.leaves):
+            if self.structure == "array":
+                return iter(self.leaves[0])
+            if self.leaves and self.structure == ("tuple", ("array",) * len(self.leaves)):
+                return zip(*self.leaves, strict=True)
+        return map(self.element, range(self.count))
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    """Blocks of one layout, as one."""
+    if len(blocks) == 1:
+        return blocks[0]
+    leaves = [np.concatenate(parts) for parts in zip(*(b.leaves for b in blocks), strict=True)]
+    return Block(blocks[0].structure, leaves, sum(block.count for block in blocks))
+
+
+def _deeper(depth: int) -> int:
+    if depth >= MOST_DEPTH:
+        raise ValueError(
+            f"An element may be nested at most {MOST_DEPTH} deep. Received: one that is deeper, or "
+            "that contains itself. Yield arrays, in a tuple or a dict."
+        )
+    return depth + 1
+
+
+def _is_plain_list(value: Any, depth: int) -> bool:
+    return all(
+        isinstance(item, _SCALARS)
+        or (isinstance(item, list | tuple) and _is_plain_list(item, _deeper(depth)))
+        for item in value
+    )
+
+
+def _key(key: Any) -> Any:
+    if isinstance(key, enum.Enum):
+        return key.value if isinstance(key.value, str) else key.name
+    return key.item() if isinstance(key, np.generic) else key
+
+
+def flatten(value: Any, leaves: list[np.ndarray], depth: int = 0) -> Structure:
+    """Adds the arrays of `value` to `leaves`. A list of numbers is an array; any other, a tuple."""
+    if type(value) is np.ndarray and value.dtype.kind in "fiub":
+        leaves.append(value)
+        return "array"
+    if isinstance(value, tuple) or (
+        isinstance(value, list) and not (depth and value and _is_plain_list(value, depth))
+    ):
+        return "tuple", tuple([flatten(part, leaves, _deeper(depth)) for part in value])
+    if value is None:
+        return "none"
+    if isinstance(value, Mapping):
+        items = sorted(((_key(key), part) for key, part in value.items()), key=lambda i: str(i[0]))
+        return (
+            "dict",
+            tuple([flatten(part, leaves, _deeper(depth)) for _, part in items]),
+            tuple(k for k, _ in items),
+        )
+    if hasattr(value, "tocoo"):
+        matrix = value.tocsr().tocoo()
+        order = np.lexsort((matrix.col, matrix.row))
+        indices = np.stack([matrix.row, matrix.col], axis=1).astype(np.int64)
+        leaves += [indices[order], matrix.data[order], np.array(matrix.shape, np.int64)]
+        return "sparse"
+    leaves.append(as_array(value))
+    return "array"
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Numbers as they are, text as an array of objects, and anything else as an `Opaque`."""
+    with tolerating("make an array of a field", ValueError, TypeError, RuntimeError):
+        array = np.asarray(value)
+        if array.dtype.kind in "US":
+            array = array.astype(object) if hasattr(value, "dtype") else np.array(value, object)
+        if array.dtype != object or all(isinstance(item, str | bytes) for item in array.flat):
+            return array
+        array = np.array(array.tolist())  # Numbers that were held as objects.
+        if array.dtype.kind in "fiubc":
+            return array
+    return np.array(Opaque.of(value), object)
+
+
+def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure == "none":
+        return None
+    if structure == "array":
+        leaf = next(leaves)
+        return pickle.loads(leaf.data) if isinstance(leaf, Opaque) and leaf.data else leaf
+    if structure == "sparse":
+        from scipy.sparse import csr_matrix
+
+        indices, values, shape = next(leaves), next(leaves), next(leaves)
+        return csr_matrix((values, tuple(indices.T)), shape=tuple(shape))
+    parts = [rebuild(part, leaves) for part in structure[1]]
+    return tuple(parts) if structure[0] == "tuple" else dict(zip(structure[2], parts, strict=True))
+
+
+def field_names(structure: Structure, name: str = "") -> list[str]:
+    """A name for each leaf, as Keras users think of them: `inputs[1]`, `targets['mask']`."""
+    if isinstance(structure, str):
+        return [name or "inputs"] * {"none": 0, "array": 1, "sparse": 3}[structure]
+    keys = structure[2] if structure[0] == "dict" else range(len(structure[1]))
+    labels = [f"{name or 'inputs'}[{key!r}]" for key in keys]
+    if not name and structure[0] == "tuple" and len(keys) <= 3:
+        labels = ["inputs", "targets", "sample_weight"]
+    return [
+        n
+        for part, label in zip(structure[1], labels, strict=False)
+        for n in field_names(part, label)
+    ]
+
+
+class Stacker:
+    """Copies small elements as they come, since a source may reuse its buffers, into blocks."""
+
+    SMALL_BYTES, BLOCK_BYTES, BLOCK_COUNT = 64 << 10, 1 << 20, 256
+
+    def __init__(self) -> None:
+        self._layout: Any = None
+        self._rows: list[list[np.ndarray]] = []
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, element: object) -> list[Block]:
+        """Returns the blocks that are complete. A large element comes back at once, uncopied."""
+        leaves: list[np.ndarray] = []
+        structure = flatten(element, leaves)
+        layout = structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
+        done = []
+        if layout != self._layout:
+            done = self.flush()
+            self._layout, self._bytes = layout, sum(leaf.nbytes for leaf in leaves)
+        if self._bytes > self.SMALL_BYTES:
+            return [*done, Block(structure, [np.ascontiguousarray(a[None]) for a in leaves], 1)]
+        self._rows.append([leaf.copy() for leaf in leaves])
+        count = len(self._rows)
+        if count >= self.BLOCK_COUNT or count * self._bytes >= self.BLOCK_BYTES:
+            done += self.flush()
+        return done
+
+    def flush(self) -> list[Block]:
+        rows, self._rows = self._rows, []
+        if not rows:
+            return []
+        columns = zip(*rows, strict=True)
+        leaves = [np.stack(c) if c[0].dtype == object else np.array(c) for c in columns]
+        return [Block(self._layout[0], leaves, len(rows))]

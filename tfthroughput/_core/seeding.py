@@ -1,0 +1,216 @@
+"""Gives the cursor and the payload separate random streams.
+
+The cursor draws from the streams as they stand, so every process sees the same shuffles. On the way
+into a payload each stream is put aside and reseeded from its own state and the number of the loop
+iteration, and on the way out it is put back. An iteration's draws are then the same in any process,
+and streams that the source seeded alike stay alike.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import marshal
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_digest, xxh3_128_intdigest
+
+from tfthroughput._util.log import logger, tolerating
+
+SHARED: tuple[Any, ...] = (np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
+_MT19937_BYTES = 4 * 625
+_SELF_SEEDING = frozenset({"imgaug", "cv2", "torch", "torchvision", "torchaudio", "tensorflow"})
+
+
+def random_state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.state
+
+
+def set_random_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.state = state
+
+
+def state_digest(state: Any) -> bytes:
+    if isinstance(state, dict):
+        return xxh3_128_digest(b"".join(map(state_digest, state.values())))
+    if isinstance(state, tuple):
+        return xxh3_128_digest(marshal.dumps(state, 2))
+    return state.tobytes() if isinstance(state, np.ndarray) else repr(state).encode()
+
+
+def digest_of(generator: Any) -> bytes:
+    return state_digest(random_state(generator))
+
+
+def mix(*parts: object) -> int:
+    return xxh3_128_intdigest(repr(parts).encode())
+
+
+def reseed(generator: Any, key: int) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(key)
+    elif isinstance(generator, np.random.RandomState):
+        try:
+            generator.seed([key >> shift & 0xFFFFFFFF for shift in range(0, 128, 32)])
+        except TypeError:  # Only the default bit generator can be reseeded this way.
+            reseed(generator._bit_generator, key)
+    else:
+        generator.state = type(generator)(key).state
+
+
+def seed_all(key: int, held: Iterable[Any] = (), libraries: Iterable[str] = ()) -> None:
+    """Seeds the shared streams, the `held` ones, and those that `libraries` keep to themselves."""
+    for number, generator in enumerate(SHARED):
+        reseed(generator, mix(key, number))
+    move_on(held, key)
+    entropy.restart(key)
+    seed_libraries(lambda: key, libraries)
+
+
+def move_on(generators: Iterable[Any], key: object) -> None:
+    """Gives generators new draws, which still follow from the seeds that they were given."""
+    for generator in generators:
+        reseed(generator, mix(digest_of(generator), key))
+
+
+def import_self_seeding(used: Iterable[str]) -> frozenset[str]:
+    """Those of `used` with streams of their own. One imported later would start unseeded."""
+    wanted = _SELF_SEEDING.intersection(used)
+    for name in sorted(wanted):
+        with tolerating(f"import {name}", Exception):  # The source will meet the same error.
+            importlib.import_module(name)
+    return wanted
+
+
+def seed_libraries(key: Callable[[], int], used: Iterable[str]) -> None:
+    wanted = _SELF_SEEDING.intersection(used)
+    modules = {name: sys.modules[name] for name in wanted if name in sys.modules}
+    small = key() % (2**31 - 1) if modules else 0
+    if "imgaug" in modules:
+        modules["imgaug"].seed(small)
+    if "cv2" in modules:
+        modules["cv2"].setRNGSeed(small)
+    if "torch" in sys.modules and modules.keys() & {"torch", "torchvision", "torchaudio"}:
+        sys.modules["torch"].default_generator.manual_seed(small)
+    if "tensorflow" in modules:
+        modules["tensorflow"].random.set_seed(small)
+
+
+class _Entropy:
+    """Stands in for the system's randomness, so that an unseeded generator is seeded by us."""
+
+    def __init__(self) -> None:
+        self.place: tuple[object, int] = (0, 0)
+
+    def restart(self, key: object) -> None:
+        self.place = key, 0
+
+    def bits(self, count: int = 128) -> int:
+        self.place = self.place[0], self.place[1] + 1
+        return mix(self.place) % (1 << count)
+
+
+entropy = _Entropy()
+
+
+class RandomStreams:
+    """Switches the random generators between the cursor's streams and a payload's."""
+
+    def __init__(self) -> None:
+        self.held: list[Any] = []
+        self.in_payload = False
+        self.has_drawn = False
+        self.just_seeded: set[int] = set()
+        self._aside: list[tuple[Any, Any, bytes]] = []
+        self._entropy = entropy.place
+
+    def to_payload(self, key: object, in_iteration: bool, watch: bool) -> None:
+        self.in_payload, self._entropy = True, entropy.place
+        entropy.restart((self._entropy, key))
+        for generator in (*SHARED, *self.held):
+            state = random_state(generator)
+            # What follows a call of `seed` gets the very draws that the source asked for.
+            if not (in_iteration and id(generator) in self.just_seeded):
+                reseed(generator, mix(state_digest(state), key))
+            start = digest_of(generator) if watch else b""
+            self._aside.append((generator, state, start))
+        if in_iteration:
+            self.just_seeded.clear()
+
+    def to_cursor(self) -> None:
+        self.has_drawn |= entropy.place[1] > 0
+        self.in_payload, entropy.place = False, self._entropy
+        while self._aside:
+            generator, state, start = self._aside.pop()
+            self.has_drawn |= bool(start) and start != digest_of(generator)
+            set_random_state(generator, state)
+
+
+@contextlib.contextmanager
+def borrowed(key: int) -> Iterator[None]:
+    """Seeds the shared streams of the user's own process for a moment, and puts them back."""
+    states = [random_state(generator) for generator in SHARED]
+    seed_all(key)
+    try:
+        yield
+    finally:
+        for generator, state in zip(SHARED, states, strict=True):
+            set_random_state(generator, state)
+
+
+def _state_in_place(source: np.random.MT19937) -> bytes:
+    return ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES)
+
+
+@functools.cache
+def _can_read_in_place() -> bool:
+    """Whether NumPy still lays that state out as its words and then its position."""
+    source = np.random.MT19937(1)
+    state: Any = source.state["state"]
+    works = _state_in_place(source) == np.append(state["key"], state["pos"]).astype("u4").tobytes()
+    if not works:
+        logger.info("NumPy's random state has an unknown layout, and is read the slow way")
+    return works
+
+
+def shared_digest() -> bytes:
+    """Where the shared streams stand. NumPy's is read in place: `get_state` is slow."""
+    source = SHARED[0]._bit_generator
+    if type(source) is np.random.MT19937 and _can_read_in_place():
+        state = _state_in_place(source)
+    else:
+        state = digest_of(source)
+    return xxh3_128_digest(state + repr((hash(SHARED[1].getstate()[1]), entropy.place)).encode())
+
+
+def control_entropy(on_seed: Callable[[Any], None]) -> None:
+    """Routes this process's entropy through `entropy`, and reports calls of `seed`."""
+    np.random.bit_generator.randbits = entropy.bits  # type: ignore[attr-defined]
+    seed_instance = random.Random.seed
+
+    def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
+        seed_instance(self, entropy.bits() if a is None else a, version)
+
+    def seed_numpy(seed: Any = None) -> None:
+        SHARED[0].seed(seed)
+        on_seed(SHARED[0])
+
+    def seed_python(a: Any = None, version: int = 2) -> None:
+        SHARED[1].seed(a, version)
+        on_seed(SHARED[1])
+
+    random.Random.seed = seed  # type: ignore[method-assign]
+    np.random.seed, random.seed = seed_numpy, seed_python

@@ -1,0 +1,1 @@
+"""The pipeline, from the user's source to NumPy batches: its stages, its epochs and `Loader`."""

@@ -1,0 +1,88 @@
+"""Picks the strategy for a source, and explains it."""
+
+import html
+import linecache
+from dataclasses import dataclass, field
+
+from tfthroughput._rewrite.build import Rewrite, rewrite
+from tfthroughput._rewrite.text import Refusal
+from tfthroughput._state.source import Source
+from tfthroughput._state.walk import Walk
+from tfthroughput._util.log import logger
+from tfthroughput._util.notices import printable
+from tfthroughput._util.usercode import short_name
+
+_REASONS = {
+    "indexed": "It has a length and an index, so workers build different batches.",
+    "sharded": "Workers read different shards, which are mixed in a fixed order.",
+    "rewritten": "Every worker follows the loop's cursor, and loads only its own share.",
+}
+_ROLES = {
+    "cursor": "runs in every process",
+    "payload": "runs in one worker for each loop iteration",
+    "tail": "runs once, in order",
+}
+_COLOURS = {"cursor": "#0072b233", "payload": "#e69f0044", "tail": "#88888833"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How `Loader` and `to_tf_dataset` run a source. Print it to see the split loop.
+
+    Attributes:
+        strategy: `"indexed"`, `"sharded"`, `"rewritten"` or `"serial"`.
+        reason: Why. For `"serial"`, it has the line in the way and the edit that removes it.
+    """
+
+    strategy: str
+    reason: str
+    _listing: tuple[tuple[str, str, int, str], ...] = field(default=(), repr=False)
+
+    def _legend(self) -> str:
+        used = {role for role, *_ in self._listing}
+        return "; ".join(f"{role}: {meaning}" for role, meaning in _ROLES.items() if role in used)
+
+    def __str__(self) -> str:
+        lines, previous = [f"Strategy: {self.strategy}. {self.reason}"], ("", 0)
+        for role, file, number, text in self._listing:
+            if previous != (file, number - 1):
+                lines += ["", short_name(file)]
+            lines.append(f"  {role:8}{number:5}  {text}".rstrip())
+            previous = file, number
+        return printable("\n".join(lines + ["", self._legend()] * bool(self._listing)))
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f'<div style="background:{_COLOURS.get(role, "none")}">'
+            f"{html.escape(printable(f'{role:8}{number:5}  {text}'))}</div>"
+            for role, _, number, text in self._listing
+        )
+        return (
+            f"<div><b>Strategy: {self.strategy}</b>"
+            f'<p style="white-space:pre-wrap">{html.escape(printable(self.reason))}</p>'
+            f"<pre>{rows}</pre><small>{self._legend()}</small></div>"
+        )
+
+
+def serial_plan(refusal: Refusal) -> Plan:
+    reason = f"The source runs in one piece, because {refusal.why}."
+    if refusal.file and refusal.line:
+        text = linecache.getline(refusal.file, refusal.line).strip()
+        reason += f"\n  {short_name(refusal.file)}:{refusal.line}  {text}"
+    return Plan("serial", f"{reason}\nTo run it in parallel: {refusal.fix}")
+
+
+def choose(source: Source, walk: Walk) -> tuple[Plan, Rewrite | None]:
+    """The plan for a source that can be copied to other processes."""
+    if source.kind == "sharded":
+        return Plan("sharded", _REASONS["sharded"]), None
+    try:
+        split = rewrite(walk.functions, walk.indexables, (source.function or source.loop).__code__)
+    except Refusal as refusal:
+        return serial_plan(refusal), None
+    except Exception as error:  # Whatever trips the analysis, the source can still run.
+        logger.debug("Could not analyse the source", exc_info=True)
+        why = f"its code could not be analysed ({error!r})"
+        return serial_plan(Refusal(why, "Move the costly work to `map_fn`.")), None
+    strategy = "indexed" if source.kind == "indexed" else "rewritten"
+    return Plan(strategy, _REASONS[strategy], split.listing), split

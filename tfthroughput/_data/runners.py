@@ -1,0 +1,107 @@
+"""Where the user's source and `map_fn` run: in worker processes, or else in this process."""
+
+import functools
+import threading
+
+from tfthroughput._core import seeding
+from tfthroughput._core.elements import Block
+from tfthroughput._core.stage import Stage, StageStats
+from tfthroughput._data.options import Options
+from tfthroughput._exec.autotuner import Autotuner
+from tfthroughput._exec.executor import Executor
+from tfthroughput._exec.local import ThreadExecutor
+from tfthroughput._exec.pool import WorkerPool
+from tfthroughput._exec.process import ProcessExecutor
+from tfthroughput._exec.scheduler import Scheduler
+from tfthroughput._speculate.job import JOB_MODULES, SourceJob
+from tfthroughput._speculate.mapping import InProcessMapJob, MapJob, MapStage, arguments_of
+from tfthroughput._speculate.start_check import StartCheck
+from tfthroughput._state import loops, snapshot
+from tfthroughput._state.generators import Call
+from tfthroughput._state.pickling import Uncopyable
+from tfthroughput._state.source import Source
+from tfthroughput._util.log import tolerating
+from tfthroughput._util.notices import notify
+
+_BLOCKS_IN_TRANSIT = 7  # Between a worker and the training step, apart from the prefetch buffer.
+
+
+class Pools:
+    """The worker pools of one stage.
+
+    Attributes:
+        workers: For the parallel work, on this machine or on Ray.
+        leaders: For the processes that run a source in order, always on this machine.
+        local: `workers` if they are on this machine, and else `leaders`.
+        threads: For the user's own objects.
+        lock: Held during each call on the user's own objects.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.stats, self.lock = StageStats(), threading.RLock()
+        self.autotuner = Autotuner(options.workers, self.stats)
+        executor: Executor = (processes := ProcessExecutor())
+        if options.workers != 0:
+            processes.warm_up(JOB_MODULES)
+        if options.executor == "ray":
+            from tfthroughput._exec.ray import RayExecutor
+
+            executor = RayExecutor()
+        most_lent = options.prefetch + _BLOCKS_IN_TRANSIT
+        self.workers = WorkerPool(executor, self.stats, most_lent)
+        self.leaders = WorkerPool(processes, self.stats, most_lent)
+        self.local = self.workers if executor is processes else self.leaders
+        self.thread_executor = ThreadExecutor()
+        self.threads = WorkerPool(self.thread_executor, self.stats)
+
+    def close(self) -> None:
+        for pool in (self.workers, self.leaders, self.threads):
+            pool.close()
+
+
+class MapRunner:
+    """Makes each epoch's `map_fn` stage, and remembers whether the function can leave."""
+
+    def __init__(self, options: Options) -> None:
+        assert options.map_fn
+        self._options, self._function = options, options.map_fn
+        self.pools = Pools(options)
+        self.is_in_process = options.workers == 0
+
+    def stay_in_process(self, why: str) -> None:
+        if not self.is_in_process:
+            self.is_in_process = True
+            notify(f"`map_fn` runs on one thread of this process, unseeded, because {why}.")
+
+    def stage(self, upstream: Stage, epoch: int) -> MapStage:
+        key = seeding.mix(self._options.seed, "map_fn", epoch, self._options.share)
+        job, definitions = None, []
+        try:
+            if not self.is_in_process:
+                capture = self._capture(Source("callable", self._function))
+                job, definitions = MapJob(capture.snapshot, key), capture.own.definitions
+        except Uncopyable as error:
+            self.stay_in_process(f"{error}, so it cannot be copied to a worker")
+        return MapStage(upstream, functools.partial(self._schedule, job), definitions)
+
+    def _capture(self, source: Source) -> snapshot.Capture:
+        walk = snapshot.survey(source)
+        return snapshot.Capture(walk, *snapshot.take(source, walk, self._options.is_local))
+
+    def _schedule(self, job: MapJob | None, changed: str | None) -> Scheduler:
+        pools, describe = self.pools, "element {} in `map_fn`".format
+        if changed:
+            self.stay_in_process(f"it changes `{changed}`, which later calls may use")
+        if job is None or changed:
+            return Scheduler(pools.threads, InProcessMapJob(self._function, pools.lock), describe)
+        pools.autotuner.begin(pools.workers.executor.cores())
+        return Scheduler(pools.workers, job, describe, pools.autotuner)
+
+    def start_check(self, block: Block) -> StartCheck | None:
+        """The comparison of the function's copy with the function, on the block's first element."""
+        arguments = [[value] for value in arguments_of(block.copy().element())]
+        source = Source("generator", Call(loops.by_mapping, (self._function, *arguments), {}))  # type: ignore[arg-type]
+        with tolerating("copy `map_fn` with an element", Uncopyable):
+            capture = self._capture(source)
+            return StartCheck(self.pools.local, capture, SourceJob(capture.snapshot, 0))
+        return None

@@ -1,0 +1,259 @@
+"""The first stage: epochs of the user's source, in other processes if it can be copied."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from tfthroughput._core import seeding
+from tfthroughput._core.stage import Blocks, Stage
+from tfthroughput._data.options import Options
+from tfthroughput._data.plan import Plan, choose, serial_plan
+from tfthroughput._data.runners import Pools
+from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
+from tfthroughput._rewrite.build import Rewrite
+from tfthroughput._rewrite.text import Refusal
+from tfthroughput._speculate.controller import Limits
+from tfthroughput._speculate.leader import InProcessJob, LeaderJob
+from tfthroughput._speculate.messages import End
+from tfthroughput._speculate.shards import ShardJob, ShardStage
+from tfthroughput._speculate.start_check import ProbeJob, StartCheck
+from tfthroughput._speculate.stream_stage import EpochStatus, StreamStage
+from tfthroughput._state import changes, snapshot
+from tfthroughput._state.carry import Carried
+from tfthroughput._state.pickling import Uncopyable
+from tfthroughput._state.snapshot import Capture
+from tfthroughput._state.source import Source
+from tfthroughput._state.walk import first_difference
+from tfthroughput._util.log import tolerating
+from tfthroughput._util.notices import notify
+
+_LIGHT = "It is so quick that handing its work out would cost more: one process does it all."
+_LOADS_ALL = "Each host has to load all of this source, and keeps its own share."
+_CREATE_IT_THERE = "Create that where the loading is done, or move the costly work to `map_fn`."
+_CATCHES_UP = (
+    "{}, so this process must go through that epoch again, once, and then run the source itself"
+)
+_KEEP_NUMBERS = "Keep only numbers, lists and arrays from one epoch to the next."
+
+
+class SourceRunner:
+    """Makes each epoch's source stage, and holds what goes on from one epoch to the next.
+
+    Attributes:
+        plan: Kept up to date with what the guards find.
+        is_in_process: Whether the user's own objects run the source, on a thread.
+    """
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self.source, self.options, self.pools = source, options, Pools(options)
+        self.plan = Plan("serial", "`workers=0` runs the source untouched in this process.")
+        self.is_in_process = options.workers == 0
+        self._lock = threading.RLock()
+        self._carried = Carried()
+        self._capture: Capture | None = None
+        self._rewrite: Rewrite | None = None
+        self._first_epoch_of: dict[bytes, int] = {}  # For each state of a held random generator.
+        self._is_proven = self._has_begun_epoch = False
+        self._notices: set[str] = set()
+        self._is_quiet = True
+
+    def make_plan(self) -> None:
+        if (capture := self.capture()) and self.source.kind == "callable":
+            self.source, self._capture = replace(self.source, kind=self._probe(capture)), None
+        if capture := self.capture():
+            plan, self._rewrite = choose(self.source, capture.walk)
+            self._set_plan(plan)
+
+    def _probe(self, capture: Capture) -> Any:
+        job = ProbeJob(capture.snapshot, 0)
+        with contextlib.closing(Scheduler(self.pools.leaders, job, None)) as scheduler:
+            scheduler.submit(0)
+            while not (result := scheduler.oldest_result()):
+                scheduler.wait(HEARTBEAT_S)
+        return result.details or "callable"  # After a failure, the first epoch meets it again.
+
+    def notify_once(self, message: str) -> None:
+        if message not in self._notices and not self._is_quiet:
+            notify(message)
+        self._notices.add(message)
+
+    def announce(self) -> None:
+        """Gives the notices that were held back while planning could still fail."""
+        self._is_quiet = False
+        for message in sorted(self._notices):
+            notify(message)
+
+    def _set_plan(self, plan: Plan) -> None:
+        self.plan = plan
+        if plan.strategy == "serial":
+            self.notify_once(plan.reason)
+
+    def note_serial(self, refusal: Refusal | None) -> None:
+        if self.plan.strategy != "serial":
+            self._set_plan(serial_plan(refusal) if refusal else replace(self.plan, reason=_LIGHT))
+
+    def stay_in_process(self, why: str, fix: str = _CREATE_IT_THERE) -> None:
+        """From now on, runs the source in this process."""
+        self._carried.hand_over()
+        if self.options.share[1] > 1:
+            self.notify_once("This source cannot be seeded: check that all hosts see one order.")
+        self.is_in_process, self._capture = True, None
+        self._notices.discard(self.plan.reason)
+        self._set_plan(serial_plan(Refusal(why, fix)))
+
+    def capture(self) -> Capture | None:
+        """The source as it is now; None if it must stay in this process."""
+        try:
+            with self._lock, self._carried.laid_over():
+                if not self.is_in_process:
+                    walk = snapshot.survey(self.source)
+                    old = self._capture.walk if self._capture else None
+                    if old is None or (old.digest, old.codes) != (walk.digest, walk.codes):
+                        copy = snapshot.take(self.source, walk, self.options.is_local)
+                        self._capture = Capture(walk, *copy)
+        except Uncopyable as error:
+            self.stay_in_process(f"{error}, so it cannot be copied to a worker")
+        return self._capture
+
+    def _call_hook(self, name: str, epoch: int) -> None:
+        if self.source.kind == "indexed" and (hook := getattr(self.source.value, name, None)):
+            key = seeding.mix(self.options.seed, name, epoch)
+            seeded = contextlib.nullcontext() if self.is_in_process else seeding.borrowed(key)
+            with self.pools.lock, self._lock, self._carried.laid_over(), seeded:
+                hook()
+
+    def begin_epoch(self, epoch: int) -> None:
+        if not self._has_begun_epoch:
+            self._has_begun_epoch = True
+            self._call_hook("on_epoch_begin", epoch)
+
+    def end_epoch(self, stage: "SourceStage") -> None:
+        if stage.capture and stage.changed:
+            with self._lock:
+                self._carried.accept(stage.capture.own, stage.capture.walk, stage.changed)
+        self._is_proven, self._has_begun_epoch = stage.status.is_clean, False
+        self._call_hook("on_epoch_end", stage.epoch)
+
+    def job_for(self, capture: Capture, epoch: int, seed: int) -> LeaderJob:
+        """Random generators that an earlier epoch also started from get new draws."""
+        for generator in capture.walk.random_generators:
+            self._first_epoch_of.setdefault(seeding.digest_of(generator), epoch)
+        stale = frozenset(state for state, first in self._first_epoch_of.items() if first < epoch)
+        share, rewrite = self.options.share, self._rewrite
+        jumps = share[1] > 1 and rewrite is not None and rewrite.one_per_iteration
+        limits = Limits(share=share, may_jump=jumps, is_proven=jumps or self._is_proven)
+        return LeaderJob(capture.snapshot, seeding.mix(seed, epoch), rewrite, stale, limits)
+
+    def in_process_job(self) -> InProcessJob:
+        threads, limits = self.pools.thread_executor.threads, Limits(share=self.options.share)
+        return InProcessJob(self._open, self.pools.lock, lambda: len(threads) > 1, limits)
+
+    def _open(self) -> Iterator[Any]:
+        if self.source.kind != "callable":
+            return self.source.open()
+        self.source, items = self.source.settled()
+        return items
+
+    def changes_in(self, capture: Capture, end: End) -> dict[Any, Any]:
+        """The new values of what an epoch changed in its copy. Raises `Uncopyable`."""
+        with self._lock, self._carried.laid_over():
+            return changes.opened(end.changes, capture.own, capture.walk) if end.changes else {}
+
+    def fingerprints(self) -> dict[str, bytes] | None:
+        """A quick look at the user's own objects, which may be changing as they are read."""
+        with tolerating("look at the source", Uncopyable), self._lock:
+            return snapshot.survey(self.source, "sample").digests
+        return None
+
+
+class SourceStage(Stage):
+    """This host's elements of one epoch of the source.
+
+    Attributes:
+        capture: The source as the epoch began; None if it runs in this process.
+        changed: What the source changed in itself, once the epoch has ended.
+    """
+
+    def __init__(self, runner: SourceRunner, epoch: int, seed: int) -> None:
+        super().__init__()
+        self._runner, self.epoch, self.capture = runner, epoch, runner.capture()
+        self.status = EpochStatus(runner.note_serial)
+        self.changed: dict[Any, Any] = {}
+        self._job: LeaderJob | InProcessJob = runner.in_process_job()
+        if self.capture:
+            self._job = runner.job_for(self.capture, epoch, seed)
+            self.status.definitions = self.capture.own.definitions
+
+    def start_check(self) -> StartCheck | None:
+        if self.capture is None or not isinstance(self._job, LeaderJob):
+            return None
+        return StartCheck(self._runner.pools.local, self.capture, self._job)
+
+    def _blocks(self) -> Blocks:
+        runner, job = self._runner, self._job
+        skip = self.position * job.limits.share[1]
+        if job.limits.share[1] > 1 and not job.limits.may_jump:
+            runner.notify_once(_LOADS_ALL)
+        if not isinstance(job, LeaderJob):
+            yield from self._streamed(job, skip)
+            return
+        is_sharded = runner.source.kind == "sharded"
+        blocks = self._sharded(job, skip) if is_sharded else self._streamed(job, skip)
+        yield from self._watching_for_edits(blocks)
+        assert self.capture and self.status.end
+        try:
+            self.changed = runner.changes_in(self.capture, self.status.end)
+        except Uncopyable as error:  # Makes those changes here instead.
+            runner.stay_in_process(_CATCHES_UP.format(error), _KEEP_NUMBERS)
+            with contextlib.closing(self._streamed(runner.in_process_job(), 0)) as again:
+                yield from (None for _ in again)
+
+    def _streamed(self, job: LeaderJob | InProcessJob, skip: int) -> Blocks:
+        pools, job = self._runner.pools, replace(job, limits=replace(job.limits, skip=skip))
+        leaders = pools.leaders if isinstance(job, LeaderJob) else pools.threads
+        yield from StreamStage(job, self.status, leaders, pools.workers, pools.autotuner)
+
+    def _sharded(self, job: LeaderJob, skip: int) -> Blocks:
+        assert self.capture
+        pools, walk, (host, hosts) = self._runner.pools, self.capture.walk, job.limits.share
+        self.status.has_drawn |= "random" in walk.names or bool(walk.random_generators)
+        pools.autotuner.begin(pools.workers.executor.cores())
+        tasks = ShardJob(job.snapshot, job.key, stale=job.stale)
+        schedule = functools.partial(Scheduler, pools.workers, tasks, autotuner=pools.autotuner)
+        count = len(self._runner.source.shards)
+        with contextlib.closing(ShardStage(schedule, count, self.status.definitions)) as shards:
+            for one in shards:
+                is_wanted = shards.position > skip and (shards.position - 1) % hosts == host
+                yield one if is_wanted else None
+        if shards.changed:
+            why = f"reading a shard changes `{shards.changed}`, which other shards may use"
+            self.status.on_serial(Refusal(why, "Keep that state in the generator's own variables."))
+            yield from self._streamed(job, max(skip, shards.position))
+        else:
+            self.status.end = End(shards.position)
+
+    def _watching_for_edits(self, blocks: Blocks) -> Blocks:
+        """Tells the user if they change the source while copies of it are running."""
+        before, due = None, 0.0
+        with contextlib.closing(blocks):
+            for block in blocks:
+                if time.monotonic() > due:
+                    start = time.thread_time()
+                    before = self._tell_of_edits(before)
+                    due = time.monotonic() + max(0.05, 200 * (time.thread_time() - start))
+                yield block
+        self._tell_of_edits(before)
+
+    def _tell_of_edits(self, before: dict[str, bytes] | None) -> dict[str, bytes] | None:
+        now = self._runner.fingerprints() or before
+        if name := before and now and first_difference(before, now):
+            self._runner.notify_once(
+                f"`{name}` was changed while the source was running. Workers have copies, and see "
+                "the change only from the next epoch, which an endless source never reaches. To "
+                "have it seen at once, pass `workers=0`."
+            )
+        return now

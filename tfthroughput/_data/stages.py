@@ -1,0 +1,154 @@
+"""The stages that regroup elements: shuffling, batching, and evening them out among hosts."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tfthroughput._core.elements import Block, field_names, join
+from tfthroughput._core.stage import Blocks, Stage
+
+
+class ShuffleStage(Stage):
+    """Each element takes the place of a random one in a buffer of `size`, which goes out."""
+
+    def __init__(self, upstream: Stage, size: int, key: int) -> None:
+        super().__init__(upstream)
+        self._size, self._key = size, key
+
+    def _restart_point(self, position: int) -> tuple[int, int]:
+        return 0, 0
+
+    def _blocks(self) -> Blocks:
+        random, size = np.random.default_rng(self._key), self._size
+        buffer: list[Block] = []
+        for block in self.upstream:
+            leaving = []
+            for one in block.singles() if block else ():
+                one = one.copy()  # Frees the rest of its block, and its segment.
+                if len(buffer) < size:
+                    buffer.append(one)
+                else:
+                    place = int(random.random() * size)
+                    leaving.append(buffer[place])
+                    buffer[place] = one
+            yield from _grouped(leaving) if leaving else [None]
+        order = random.permutation(len(buffer))
+        for start in range(0, len(order), 64):
+            yield from _grouped([buffer[index] for index in order[start : start + 64]])
+
+
+def shuffled_order(count: int, size: int, key: int) -> np.ndarray:
+    """The order that `ShuffleStage` gives to `count` elements, worked out without a loop."""
+    random, size = np.random.default_rng(key), min(size, count)
+    places = np.concatenate([np.arange(size), (random.random(count - size) * size).astype(int)])
+    by_place = np.argsort(places, kind="stable")
+    replaced = np.empty(count, int)
+    replaced[by_place[1:]] = by_place[:-1]
+    left = by_place[np.flatnonzero(np.diff(places[by_place], append=size))]
+    return np.concatenate([replaced[size:], left[random.permutation(size)]])
+
+
+def _grouped(blocks: list[Block]) -> Iterator[Block]:
+    """Joins neighbouring small blocks of one layout."""
+    run: list[Block] = []
+    for block in blocks:
+        if run and (block.layout != run[0].layout or block.nbytes > 64 << 10):
+            yield join(run)
+            run = []
+        run.append(block)
+    if run:
+        yield join(run)
+
+
+def _stacked(samples: list[Block], first: int) -> Block:
+    model = samples[0]
+    names, number = field_names(model.structure), first
+    if len(set(names)) < len(names):
+        raise TypeError("`batch_size` cannot stack sparse matrices. Batch them in the source.")
+    for block in samples:
+        if block.structure != model.structure:
+            raise ValueError(
+                f"Sample {number}: expected the fields {names}. "
+                f"Received: {field_names(block.structure)}."
+            )
+        for name, leaf, expected in zip(names, block.leaves, model.leaves, strict=True):
+            if (
+                leaf.shape[1:] != expected.shape[1:]
+                or leaf.dtype.hasobject != expected.dtype.hasobject
+            ):
+                raise ValueError(
+                    f"Sample {number}, field `{name}`: a batch needs samples that are alike, "
+                    f"here {expected.shape[1:]} {expected.dtype}. Received: {leaf.shape[1:]} "
+                    f"{leaf.dtype}. Pad or resize them, in the source or with `map_fn`."
+                )
+        number += block.count
+    return Block(model.structure, [leaf[None] for leaf in join(samples).leaves], 1)
+
+
+class BatchStage(Stage):
+    """Stacks samples into batches of `size`, and keeps the remainder."""
+
+    def __init__(self, upstream: Stage, size: int) -> None:
+        super().__init__(upstream)
+        self._size = size
+
+    def _restart_point(self, position: int) -> tuple[int, int]:
+        return position, position * self._size
+
+    def _blocks(self) -> Blocks:
+        samples: list[Block] = []
+        size, count = self._size, 0
+        for block in self.upstream:
+            if block is None:
+                yield None
+            while block is not None:
+                whole = 0 if samples or "sparse" in repr(block.structure) else block.count // size
+                used = whole * size or min(size - count, block.count)
+                if whole:
+                    leaves = [a[:used].reshape(whole, size, *a.shape[1:]) for a in block.leaves]
+                    yield Block(block.structure, leaves, whole)
+                else:
+                    samples.append(block.part(slice(used)))
+                    count += used
+                if count == size:
+                    yield _stacked(samples, self.position * size)
+                    samples, count = [], 0
+                block = block.part(slice(used, None)) if block.count > used else None
+        if samples:
+            yield _stacked(samples, self.position * size)
+
+
+def steps_for(total: int, hosts: int, batch_size: int | None) -> int:
+    """The steps that every host takes over an epoch of `total` elements."""
+    return -(-total // (hosts * (batch_size or 1)))
+
+
+class EvenStage(Stage):
+    """Gives a host that is one batch short the same `steps` as the rest, by halving its last."""
+
+    def __init__(self, upstream: Stage, steps: Callable[[], int]) -> None:
+        super().__init__(upstream)
+        self._steps = steps
+
+    def _restart_point(self, position: int) -> tuple[int, int]:
+        return max(0, position - 1), max(0, position - 1)
+
+    def _blocks(self) -> Blocks:
+        held = None
+        for block in self.upstream:
+            yield block and held
+            held = block or held
+        if held is None or self.upstream.position >= self._steps():
+            yield held
+            return
+        last = held.part(slice(-1, None))
+        sizes = {leaf.shape[1] if leaf.ndim > 1 else None for leaf in last.leaves}
+        if len(sizes) > 1 or not (size := sizes.pop()):
+            raise ValueError(
+                "The hosts cannot take the same number of steps: the batches do not divide among "
+                "them, and the last has no batch axis to split. Pass `batch_size`, or make them "
+                "divide."
+            )
+        yield held.part(slice(-1)) if held.count > 1 else None
+        for half in (slice((size + 1) // 2), slice((size + 1) // 2, None)):
+            yield Block(last.structure, [np.ascontiguousarray(a[:, half]) for a in last.leaves], 1)

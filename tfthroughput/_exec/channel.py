@@ -1,0 +1,160 @@
+"""The worker's side: its channel to the scheduler, and the loop that runs one job after another."""
+
+import contextlib
+import pickle
+import queue
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tfthroughput._core.shared_memory import Address
+from tfthroughput._exec.errors import summary_of
+from tfthroughput._exec.messages import Began, Failure, Idle, Result, Start, Stop, Task
+
+
+class Stopped(GeneratorExit):
+    """Unwinds the user's code when the scheduler ends the job."""
+
+
+class Channel:
+    """A worker's messages. This class serves workers that are in the scheduler's process.
+
+    Attributes:
+        on_tick: Called now and then from another thread, even if the job is blocked.
+        definitions: The user's classes that the scheduler's process knows by position.
+        waited_s: Time spent on messages rather than in the user's code.
+        seeking_since: When a worker began to run the cursor towards the next loop iteration.
+    """
+
+    def __init__(self, send: Callable[[tuple[int, Any]], None]) -> None:
+        self._send = send
+        self._inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        self._job, self._stopped_job = -1, -2
+        self.on_tick: Callable[[], None] | None = None
+        self.definitions: Sequence[Any] = ()
+        self.waited_s = self.busy_s = 0.0
+        self.busy_since: float | None = None
+        self.seeking_since: float | None = None
+
+    def deliver(self, job: int, message: Any) -> None:
+        """Called from another thread with each message that arrives."""
+        if isinstance(message, Stop):
+            self._stopped_job = job
+        self._inbox.put((job, message))
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped_job >= self._job
+
+    def send(self, message: object) -> None:
+        self._send((self._job, message))
+
+    def has_message(self) -> bool:
+        return not self._inbox.empty()
+
+    def receive(self, timeout_s: float | None = None) -> Any:
+        """This job's next message, or None after the timeout. Raises `Stopped` once it is over."""
+        job, message = self._job, None
+        if not self.is_stopped:
+            was_busy, start = self.end_work(), time.perf_counter()
+            with contextlib.suppress(queue.Empty):
+                job, message = self._inbox.get(timeout=timeout_s)
+            self.waited_s += time.perf_counter() - start
+            if was_busy:
+                self.begin_work()
+        if self.is_stopped:
+            raise Stopped
+        return message if job == self._job else self.receive(timeout_s)
+
+    def begin_work(self) -> None:
+        self.busy_since = time.perf_counter()
+
+    def end_work(self) -> bool:
+        """Returns whether the worker was in the user's code."""
+        since, self.busy_since = self.busy_since, None
+        if since is not None:
+            self.busy_s += time.perf_counter() - since
+        return since is not None
+
+    def memory(self, address: Address | None) -> Any:
+        """The mapping of a segment, or None if there is none or it cannot be opened."""
+        return None
+
+    def pack(self, value: Any, task: Task) -> Any:
+        """Makes a block or a list of blocks safe from a source that reuses its buffers."""
+        return [block.copy() for block in value] if isinstance(value, list) else value.copy()
+
+    def failure(self, error: BaseException) -> Failure:
+        return Failure(error, summary_of(error))
+
+    def begin_job(self, start: Start) -> "Job":
+        return pickle.loads(start.job) if isinstance(start.job, bytes) else start.job
+
+    def end_job(self) -> None:
+        self.end_work()
+        self.on_tick = self.seeking_since = None
+        self.definitions = ()
+
+    def serve(self) -> None:
+        """Runs jobs until it is delivered None."""
+        while (entry := self._inbox.get())[1] is not None:
+            if isinstance(entry[1], Start):
+                self._job = entry[0]
+                with contextlib.suppress(Stopped):
+                    self._run(entry[1])
+                self.end_job()
+                self.send(Idle())
+            del entry
+
+    def _run(self, start: Start) -> None:
+        try:
+            self.begin_job(start).run(self)
+        except Stopped:
+            raise
+        except BaseException as error:  # `sys.exit` in the user's code must be reported too.
+            failure = self.failure(error)
+            while True:
+                if isinstance(task := self.receive(), Task):
+                    self.send(Result(task.number, failure=failure))
+
+
+class Job:
+    """What a worker does for one stage and one epoch.
+
+    A job whose tasks are self-contained writes `open`. Any other writes `run`.
+    """
+
+    @property
+    def modules(self) -> Mapping[str, str | None]:
+        """The modules, with their files, that a worker process will import for it."""
+        return {type(self).__module__: None}
+
+    @property
+    def strings(self) -> frozenset[str]:
+        """The strings in the user's code, which tell the environment variables that it reads."""
+        return frozenset()
+
+    def open(self, channel: Channel) -> Callable[[Task], Result]:
+        """Gets ready, and returns the function that does a task."""
+        raise NotImplementedError
+
+    def run(self, channel: Channel) -> None:
+        """Answers tasks until `Stopped` is raised."""
+        do = self.open(channel)
+        while True:
+            channel.send(answer(do, channel.receive(), channel))
+
+
+def answer(do: Callable[[Task], Result], task: Task, channel: Channel) -> Result:
+    """Does a self-contained task, and turns any error into its result."""
+    if task.is_retry:
+        channel.send(Began())
+    channel.begin_work()
+    try:
+        return do(task)
+    except (Stopped, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        return Result(task.number, failure=channel.failure(error))
+    finally:
+        channel.end_work()

@@ -1,0 +1,104 @@
+"""The executors that run a job in this process, on the user's own objects."""
+
+import collections
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from tfthroughput._exec.activity_sampler import stack_text
+from tfthroughput._exec.channel import Channel, Job, answer
+from tfthroughput._exec.executor import Worker
+from tfthroughput._exec.messages import Start, Task
+from tfthroughput._util.log import tolerating
+
+
+class _Connection:
+    """Passes objects as they are. A byte on a socket for each lets it be waited on like a pipe."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._messages: collections.deque[Any] = collections.deque()
+        self.channel = Channel(self._put)
+
+    def _put(self, message: Any) -> None:
+        self._messages.append(message)
+        with tolerating("answer a scheduler that has closed", OSError):
+            self._writer.send(b".")
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
+
+    def send(self, message: tuple[int, Any]) -> None:
+        self.channel.deliver(*message)
+
+    def recv(self) -> Any:
+        self._reader.recv(1)
+        return self._messages.popleft()
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+
+class _ThreadWorker(Worker):
+    def __init__(self) -> None:
+        connection = _Connection()
+        channel = connection.channel
+
+        def tick() -> bool:
+            if on_tick := channel.on_tick:
+                on_tick()
+            return True
+
+        super().__init__(connection, lambda: channel.deliver(-1, None), tick)
+        self.thread = threading.Thread(target=channel.serve, name="tfthroughput", daemon=True)
+        self.thread.start()
+
+    def stack(self) -> str | None:
+        frame = sys._current_frames().get(self.thread.ident or 0)
+        return frame and stack_text(frame)
+
+
+class _InProcess:
+    shares_memory = can_kill = False
+
+    def prepare(self, job: Job) -> Start:
+        return Start(job, {})
+
+    def cores(self) -> int:
+        return 1
+
+    def close(self) -> None:
+        pass
+
+
+class ThreadExecutor(_InProcess):
+    """Each worker is a thread, which finishes the call that it is in before its next job."""
+
+    def __init__(self) -> None:
+        self.threads: list[threading.Thread] = []
+
+    def start(self, job: Job) -> Worker:
+        worker = _ThreadWorker()
+        self.threads.append(worker.thread)
+        return worker
+
+
+class _InlineConnection(_Connection):
+    _do: Callable[[Task], Any]
+
+    def send(self, message: tuple[int, Any]) -> None:
+        job, body = message
+        if isinstance(body, Start):
+            self._do = body.job.open(self.channel)
+        elif isinstance(body, Task):
+            self._put((job, answer(self._do, body, self.channel)))
+
+
+class InlineExecutor(_InProcess):
+    """Does each task at once, on the thread that submits it. Tasks must be self-contained."""
+
+    def start(self, job: Job) -> Worker:
+        return Worker(_InlineConnection(), lambda: None)

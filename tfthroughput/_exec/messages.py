@@ -1,0 +1,94 @@
+"""What a scheduler and its workers send each other. Each message travels with its job's number."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tfthroughput._core.shared_memory import Address
+
+
+@dataclass(frozen=True)
+class Start:
+    """To a worker: set these environment variables, and run this job (or this pickle of one)."""
+
+    job: Any
+    variables: dict[str, str]
+
+
+class Stop:
+    """To a worker: drop the job. It answers `Idle`."""
+
+
+class Idle:
+    """From a worker: it has left the job, and will write to none of its segments again."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """To a worker: do `work`, and put the result's arrays at `address`."""
+
+    number: int
+    address: Address | None
+    work: Any = None
+    is_retry: bool = False
+
+
+class Began:
+    """From a worker: it has reached the work during which the last worker died."""
+
+
+@dataclass(frozen=True)
+class Replace:
+    """From a worker: it cannot go on, but a fresh start of the job may."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception, or its serialized form with the text of its traceback."""
+
+    error: Any
+    summary: str = ""
+    traceback: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """From a worker: the answer to a task.
+
+    Attributes:
+        value: The data, from `Channel.pack`.
+        details: Whatever else the job reports. It is small, and can be read without the segment.
+        failure: The error that ended the task. `value` may hold what came before it.
+    """
+
+    number: int
+    value: Any = None
+    details: Any = None
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Activity:
+    """From a worker, a few times a second: what it has done since its last report.
+
+    Attributes:
+        stack: Where it is, if it has been there for over a second.
+        seeking_s: How long it has been running the cursor without reaching a loop iteration.
+    """
+
+    busy_s: float
+    cpu_s: float
+    memory_bytes: int
+    line_seconds: dict[tuple[str, int], float]
+    line: tuple[str, int] | None
+    stack: str | None
+    seeking_s: float
+
+
+@dataclass(frozen=True)
+class Died:
+    """Stands for a message from a worker that has gone."""
+
+    how: str
+    may_be_memory: bool

@@ -1,0 +1,80 @@
+"""The idle workers and the shared memory of one stage, kept from epoch to epoch."""
+
+import itertools
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from tfthroughput._core.shared_memory import Segment, SegmentPool
+from tfthroughput._core.stage import StageStats
+from tfthroughput._exec.channel import Job
+from tfthroughput._exec.executor import Executor, Worker
+from tfthroughput._exec.messages import Start
+from tfthroughput._exec.serialization import Serialized, unpack
+
+_job_numbers = itertools.count()
+
+
+class WorkerPool:
+    """Lends workers to schedulers, on any thread, and unpacks what they send.
+
+    Args:
+        executor: Starts the workers.
+        stats: Where their activity is added up.
+        most_lent: How many results may stay in their segments, each of which is reused when the
+            last array or tensor that looks at it is dropped. Further results are copied, since a
+            consumer may hold on to all of them.
+    """
+
+    def __init__(self, executor: Executor, stats: StageStats, most_lent: int = 0) -> None:
+        self.executor, self.stats = executor, stats
+        self.segments = SegmentPool()
+        self.reported_deaths: set[str] = set()
+        self._idle: list[Worker] | None = []
+        self._lock = threading.RLock()
+        self._most_lent = most_lent
+        self._lent: set[int] = set()
+
+    def acquire(self, job: Job, start: Start) -> Worker:
+        """Gives a job to an idle worker, or to a new one."""
+        with self._lock:
+            idle = self._idle.pop(0) if self._idle else None
+        worker = idle or self.executor.start(job)
+        worker.job, worker.activity, worker.has_begun = next(_job_numbers), None, False
+        worker.send(start)
+        return worker
+
+    def release(self, worker: Worker) -> None:
+        with self._lock:
+            if self._idle is not None:
+                return self._idle.append(worker)
+        worker.end()
+
+    def close(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, None
+        for worker in idle or ():
+            worker.end()
+        self.segments.clear()
+        self.executor.close()
+
+    def unpack(self, value: Any, segment: Segment | None) -> Any:
+        """A result's value. Its segment returns to the pool once nothing looks at it."""
+        is_packed = isinstance(value, Serialized)
+        if is_packed and segment and value.inline is None and len(self._lent) < self._most_lent:
+            root = np.frombuffer(segment.memory, np.uint8)
+            self._lent.add(segment.address.serial)
+            segments = weakref.ref(self.segments)
+            weakref.finalize(root, _recall, self._lent, segments, segment).atexit = False
+            return unpack(value, root, copy=False)
+        value = unpack(value, segment and segment.memory) if is_packed else value
+        self.segments.give_back(segment)
+        return value
+
+
+def _recall(lent: set[int], segments: "weakref.ref[SegmentPool]", segment: Segment) -> None:
+    lent.discard(segment.address.serial)
+    if alive := segments():
+        alive.give_back(segment)

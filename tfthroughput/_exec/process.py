@@ -1,0 +1,181 @@
+"""The executor whose workers are processes on this machine. It never forks this one."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from typing import Any
+
+import psutil
+
+from tfthroughput._core.shared_memory import is_portable
+from tfthroughput._exec.channel import Job
+from tfthroughput._exec.executor import Worker, pickled
+from tfthroughput._exec.messages import Start
+from tfthroughput._exec.worker_process import LIMITS, kill_group
+from tfthroughput._util.log import logger, tolerating
+from tfthroughput._util.machine import usable_cores
+
+_COSTLY_IMPORT_S, _LINGER_S = 1.5, 1.0
+_BOOT = "import sys; sys.path[:] = {path!r}; from tfthroughput._exec.{module} import main; main()"
+
+Modules = Mapping[str, str | None]
+
+
+def _start_program(module: str, **variables: str) -> tuple[Connection, "subprocess.Popen[bytes]"]:
+    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    path = [*map(str, sys.path), home]
+    environment = {**os.environ, **LIMITS, **variables}
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setblocking(True)
+        theirs.setblocking(True)
+        boot = _BOOT.format(path=path, module=module)
+        command = [sys.executable, "-c", boot, str(os.getpid()), str(theirs.fileno())]
+        if os.name == "nt":
+            program = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE)
+            assert program.stdin
+            with program.stdin:
+                program.stdin.write(theirs.share(program.pid))  # type: ignore[attr-defined]
+        else:
+            program = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+            )
+        return Connection(ours.detach()), program
+
+
+def _end_program(program: "subprocess.Popen[bytes]", connection: Connection | None = None) -> int:
+    if connection:
+        connection.close()
+    if os.name != "nt" and program.returncode is None:
+        kill_group(program.pid)
+    program.kill()
+    return program.wait()
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+class ForkServer:
+    """The handle on a fork server, which lasts while a worker or an executor refers to it."""
+
+    def __init__(self) -> None:
+        self._control, self._program = _start_program("fork_server")
+        self._lock = threading.RLock()
+        self._asking: int | None = None
+        self._modules: dict[str, str | None] = {}
+        self._search_path = list(sys.path)
+        self._stop = weakref.finalize(self, _end_program, self._program, self._control)
+        self._stop.atexit = False  # It goes by itself, once the children have been stopped.
+        self.can_fork, self.import_s = True, 0.0
+
+    def suits(self, modules: Modules) -> bool:
+        same = all(self._modules.get(name, file) == file for name, file in modules.items())
+        is_new = modules.keys() - self._modules.keys()
+        finds = not is_new or self._search_path == sys.path
+        return same and finds and self.can_fork and self._program.poll() is None
+
+    def _ask(self, request: str, argument: Any, descriptor: int | None = None) -> Any:
+        with self._lock:
+            try:
+                self._asking = threading.get_ident()
+                self._control.send((request, argument))
+                if descriptor is not None:
+                    send_handle(self._control, descriptor, self._program.pid)
+                return self._control.recv()
+            except BaseException:
+                self._stop()  # Its answers would be out of step from here on.
+                raise
+            finally:
+                self._asking = None
+
+    def preload(self, modules: Modules) -> bool:
+        if new := [name for name in modules if name not in self._modules]:
+            start = time.monotonic()
+            self.can_fork = self._ask("preload", new)
+            self.import_s += time.monotonic() - start
+            self._modules |= modules
+        return self.can_fork
+
+    def fork(self) -> Worker:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ours.setblocking(True)
+            theirs.setblocking(True)
+            pid = self._ask("fork", None, theirs.fileno())
+            return Worker(
+                Connection(ours.detach()), lambda: self._reap(pid), lambda: _is_running(pid)
+            )
+
+    def _reap(self, pid: int) -> int:
+        if self._asking == threading.get_ident():  # A finalizer, in the middle of a request.
+            threading.Thread(target=self._reap, args=[pid], daemon=True).start()
+            return -signal.SIGKILL
+        with tolerating("reach the fork server", EOFError, OSError):
+            return int(self._ask("reap", pid))
+        return -signal.SIGKILL  # It went with the server.
+
+
+servers: "weakref.WeakSet[ForkServer]" = weakref.WeakSet()
+
+
+class ProcessExecutor:
+    """Forks workers from a server on Linux; elsewhere, starts each as a program.
+
+    Args:
+        variables: Environment variables that only a new program can take, such as the hash seed.
+    """
+
+    shares_memory = can_kill = True
+
+    def __init__(self, **variables: str) -> None:
+        self._variables = variables
+        self._server: ForkServer | None = None
+        self._may_fork = not is_portable() and not variables
+
+    def cores(self) -> int:
+        return usable_cores()
+
+    def prepare(self, job: Job) -> Start:
+        return Start(pickled(job), {**os.environ, **LIMITS})
+
+    def warm_up(self, modules: Modules) -> None:
+        """Finds a fork server for these modules, or starts one without waiting for it."""
+        if self._may_fork:
+            self._server = (
+                next((s for s in list(servers) if s.suits(modules)), None) or ForkServer()
+            )
+            servers.add(self._server)
+
+    def start(self, job: Job) -> Worker:
+        for _ in range(3):
+            self.warm_up(job.modules)
+            with tolerating("reach the fork server", EOFError, ConnectionError):
+                if self._may_fork and self._server and self._server.preload(job.modules):
+                    return self._server.fork()
+                self._may_fork, self._server = False, None
+                break
+        logger.debug("Starting a worker as a program")
+        connection, program = _start_program("worker_process", **self._variables)
+        return Worker(connection, lambda: _end_program(program), lambda: _is_running(program.pid))
+
+    def close(self) -> None:
+        server, self._server = self._server, None
+        if server and server.import_s > _COSTLY_IMPORT_S:
+            # A script that converts in a loop would otherwise pay for the imports each time.
+            linger = threading.Timer(_LINGER_S, lambda: server)
+            linger.daemon = True
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+                linger.start()

@@ -1,0 +1,112 @@
+"""Streams the elements of an iterator from a worker. Each task is room for one more block."""
+
+import collections
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tfthroughput._core.elements import Block, Stacker
+from tfthroughput._exec.channel import Channel
+from tfthroughput._exec.messages import Failure, Result, Task
+
+_HOLD_S = 0.003  # How long an element may wait for others to share its block.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The details of a streamed result.
+
+    Attributes:
+        position: How many of the source's elements, of all hosts, are accounted for with it.
+        forwarded: The task of another scheduler whose value is the block, if it is not here.
+    """
+
+    position: int
+    forwarded: int | None = None
+
+
+class ElementSender:
+    """Sends small elements that come quickly as one block.
+
+    Args:
+        channel: The worker's channel.
+        singly: How many of the first elements to send at once, whatever their size.
+        stride: How far apart the positions of the elements are.
+
+    Attributes:
+        on_message: Gets every message that is not a task.
+    """
+
+    def __init__(self, channel: Channel, singly: int, stride: int) -> None:
+        self._channel, self._singly, self._stride = channel, singly, stride
+        self._tasks: collections.deque[Task] = collections.deque()
+        self._stacker = Stacker()
+        self._lock = threading.Lock()
+        self._sent_at, self._position = 0.0, 0
+        self.on_message: Callable[[Any], None] = lambda message: None
+        channel.on_tick = self._send_held
+
+    def read(self, timeout_s: float | None = None) -> None:
+        message = self._channel.receive(timeout_s)
+        if isinstance(message, Task):
+            self._tasks.append(message)
+        elif message is not None:
+            self.on_message(message)
+
+    def read_all(self) -> None:
+        while self._channel.has_message():
+            self.read()
+
+    def wait_for_room(self) -> None:
+        while not self._tasks:
+            self.read()
+
+    def put(self, element: Any, position: int) -> None:
+        """Sends the element that ends at `position`, now or soon."""
+        with self._lock:
+            blocks = self._stacker.add(element)
+            self._position = position
+            self._singly -= 1
+            if self._singly >= 0 or time.perf_counter() - self._sent_at > _HOLD_S:
+                blocks += self._stacker.flush()
+            if blocks:
+                self._send(blocks)
+
+    def answer(self, details: Any, failure: Failure | None = None) -> None:
+        """Sends a result without a block, after the elements before it."""
+        self.flush()
+        self.wait_for_room()
+        self._channel.send(Result(self._tasks.popleft().number, None, details, failure))
+
+    def end(self, details: Any = None, failure: Failure | None = None) -> NoReturn:
+        """Sends the last result, and waits to be stopped."""
+        self.answer(details, failure)
+        self._channel.end_work()
+        while True:
+            self.read()
+
+    def flush(self) -> None:
+        with self._lock:
+            self._send(self._stacker.flush())
+
+    def _send(self, blocks: list[Block]) -> None:
+        unsent = len(self._stacker) + sum(block.count for block in blocks)
+        for block in blocks:
+            self.wait_for_room()
+            unsent -= block.count
+            task, start = self._tasks.popleft(), time.perf_counter()
+            chunk = Chunk(self._position - unsent * self._stride)
+            self._channel.send(Result(task.number, self._channel.pack(block, task), chunk))
+            self._channel.waited_s += time.perf_counter() - start
+        self._sent_at = time.perf_counter()
+
+    def _send_held(self) -> None:
+        """Runs on another thread, so that a source that blocks holds nothing back."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if len(self._stacker) and self._tasks:
+                    self._send(self._stacker.flush())
+            finally:
+                self._lock.release()

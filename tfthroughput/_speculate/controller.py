@@ -1,0 +1,366 @@
+"""Decides, for each loop iteration, whether the leader takes a worker's result or runs it itself.
+
+The data is the same either way, because an iteration's random streams do not depend on where it
+runs.
+"""
+
+import collections
+import re
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tfthroughput._core.shared_memory import aligned
+from tfthroughput._exec.channel import Channel
+from tfthroughput._exec.sender import ElementSender
+from tfthroughput._exec.serialization import unpack
+from tfthroughput._rewrite.build import Rewrite
+from tfthroughput._rewrite.emit import Region
+from tfthroughput._rewrite.text import Refusal
+from tfthroughput._speculate.inspection import Inspection
+from tfthroughput._speculate.job import side_effects
+from tfthroughput._speculate.messages import (
+    Evidence,
+    Parallel,
+    Proposal,
+    Release,
+    Serial,
+    StartWorkers,
+    Waiting,
+)
+from tfthroughput._speculate.runtime import CountedIteration, Iteration, runtime
+from tfthroughput._state import snapshot
+from tfthroughput._state.walk import Uncheckable, Walk, first_difference
+from tfthroughput._util.usercode import is_own_file
+
+_WARM_UP_ITERATIONS = 3
+_LIGHT_ITERATIONS, _LIGHT_BYTES = 32, 64 << 10
+_HANDOVER_S = 0.0004  # What a worker's iteration costs the leader, apart from the checks.
+_YIELD_IT = "Yield what is read from it, and move the costly work to `map_fn`."
+_MOVE_IT = "Keep that state in the loop itself, or move the costly work to `map_fn`."
+_CHANGES = "loading changes `{}`, which later batches may use"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Which elements a run of the source must deliver, and how it may go about it.
+
+    Attributes:
+        skip: Elements, of all hosts together, that come before the first to deliver.
+        share: (host, hosts): deliver only this host's elements.
+        may_jump: Whether only the cursor need run for elements that are not delivered.
+        serial_from: The first iteration that may not go to workers.
+        is_proven: Whether workers have done well before, so that no warm-up is needed.
+        is_retry: Whether the last leader died.
+    """
+
+    skip: int = 0
+    share: tuple[int, int] = (0, 1)
+    may_jump: bool = False
+    serial_from: int | None = None
+    is_proven: bool = False
+    is_retry: bool = False
+
+
+@dataclass
+class Forwarded:
+    """Stands for an element that stays in the segment where a worker put it."""
+
+    number: int
+
+
+class _Skipped(CountedIteration):
+    """An iteration whose element is not wanted."""
+
+    def __enter__(self) -> Iteration:
+        self.results = dict.fromkeys(self.region.outputs)
+        return super().__enter__()
+
+
+class _LeaderIteration(CountedIteration):
+    looks = True
+
+    def __init__(self, controller: "Controller", number: int, region: Region) -> None:
+        super().__init__(number, region)
+        self.controller = controller
+        self.inspection: Inspection | None = None
+        self.accepted: Proposal | None = None
+        self.started = 0.0, 0.0
+
+    def open(self, variables: dict[str, Any], namespace: dict[str, Any]) -> bool:
+        self.controller.open(self, variables, namespace)
+        return False
+
+    def close(self, variables: dict[str, Any]) -> None:
+        if self.accepted:
+            self.controller.commit(self, variables)
+        else:
+            self.controller.note_local(self, variables)
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        super().__exit__(kind, error, trace)
+        if self.accepted and isinstance(error, Exception):
+            self.controller.restart(self, "its cursor cannot run without the loaded data")
+        self.controller.cursor_since = time.perf_counter()
+
+
+class Controller:
+    """Times the first iterations, starts workers if that pays, and validates their results.
+
+    Its state goes from "warming up" to "parallel", and from either to "serial".
+    """
+
+    def __init__(
+        self, channel: Channel, sender: ElementSender, rewrite: Rewrite, limits: Limits
+    ) -> None:
+        self._channel, self._sender, self._rewrite, self._limits = channel, sender, rewrite, limits
+        self._state = "warming up" if limits.serial_from != 0 else "serial"
+        self._count = self._local_count = 0
+        self._payload_s = self._cpu_s = self._other_s = self._longest_cursor_s = 0.0
+        self._check_s = float("inf")
+        self._result_bytes = 0
+        self._proposals: dict[int, Proposal] = {}
+        self._rejected: collections.deque[bool] = collections.deque(maxlen=96)
+        self._is_clean: bool | None = None
+        self._has_run_unguarded = False
+        self._waited_s = channel.waited_s
+        self.cursor_since = time.perf_counter()
+        sender.on_message = lambda p: self._proposals.__setitem__(p.result.number, p)
+
+    def next_iteration(self, index: int) -> Iteration:
+        number, self._count = self._count, self._count + 1
+        region, (host, hosts) = self._rewrite.regions[index], self._limits.share
+        if self._is_jumping and (number < self._limits.skip or number % hosts != host):
+            return _Skipped(number, region)
+        return _LeaderIteration(self, number, region) if runtime.is_seeding else Iteration()
+
+    @property
+    def _is_jumping(self) -> bool:
+        return self._limits.may_jump and runtime.is_top
+
+    @property
+    def _has_jumped(self) -> bool:
+        """Whether payloads have been skipped that no guard has seen."""
+        return self._is_jumping and self._limits.share[1] > 1
+
+    def watching(self, items: Iterator[Any]) -> Iterator[Any]:
+        """The source's elements. Goes serial if they do not come from the loop that was split."""
+        for position, element in enumerate(items):
+            if position == 1 and not self._count:
+                why = "the loop that was split is not the one that makes the batches"
+                self._go_serial(None, why, "Pass the generator that does the loading.")
+            yield element
+
+    def open(
+        self, iteration: _LeaderIteration, variables: dict[str, Any], namespace: dict[str, Any]
+    ) -> None:
+        now = time.perf_counter()
+        cursor_s = now - self.cursor_since - (self._channel.waited_s - self._waited_s)
+        self._longest_cursor_s = max(self._longest_cursor_s, cursor_s)
+        self._other_s += cursor_s if self._local_count else 0.0
+        if iteration.number >= (self._limits.serial_from or sys.maxsize):
+            self._go_serial(iteration, None)
+        if self._state == "warming up":
+            self._consider_workers(iteration, variables)
+        is_timed = self._state == "warming up" and self._local_count < _WARM_UP_ITERATIONS
+        if self._state == "parallel" and self._has_run_unguarded and snapshot.memo:
+            snapshot.memo.distrust()
+            self._has_run_unguarded = False
+        inspection = None
+        for depth in ["all"] * (is_timed or self._state == "parallel") + ["outline"]:
+            now = time.perf_counter()
+            try:
+                inspection = Inspection(
+                    self._rewrite, iteration.region, variables, namespace, depth
+                )
+                break
+            except Uncheckable as error:
+                self._go_serial(iteration, f"{error}, which cannot be checked", _YIELD_IT)
+        if is_timed:
+            self._check_s = min(self._check_s, time.perf_counter() - now)
+        iteration.inspection = inspection
+        runtime.streams.held = inspection.walk.random_generators if inspection else []
+        if self._state == "parallel":
+            iteration.accepted = self._validated(iteration, self._wait_for(iteration.number))
+        if iteration.accepted is None:
+            if inspection:
+                inspection.seed(iteration.number)
+            runtime.full = self._has_run_unguarded = True
+            is_early = self._local_count < _LIGHT_ITERATIONS
+            runtime.is_watching = is_early and not runtime.streams.has_drawn
+        iteration.started = time.perf_counter(), time.process_time()
+        self._waited_s = self._channel.waited_s
+
+    def _consider_workers(self, iteration: _LeaderIteration, variables: dict[str, Any]) -> None:
+        mean_s = self._payload_s / max(1, self._local_count - 1)
+        if not self._limits.is_proven:
+            if self._local_count < 2 and self._payload_s < 0.1:
+                return
+            if mean_s < 5 * _HANDOVER_S and self._local_count < _LIGHT_ITERATIONS // 2:
+                return  # One cold iteration can make a trivial source look worth handing out.
+            if mean_s < 1.5 * self._check_s + _HANDOVER_S:
+                return self._note_light(iteration, mean_s)
+            if self._payload_s < self._other_s / 2:
+                if self._local_count >= _LIGHT_ITERATIONS:
+                    why = "most of its time goes on lines that must run in order"
+                    self._go_serial(iteration, why)
+                return
+        try:
+            names = iteration.region.cursor_state
+            Walk({name: variables[name] for name in names if name in variables}, depth="outline")
+        except Uncheckable as error:
+            return self._go_serial(iteration, f"{error}, which workers cannot share", _YIELD_IT)
+        if actions := side_effects().actions:
+            why = f"its cursor {actions[0]}, which every worker would do again"
+            return self._go_serial(iteration, why, "Do that before the generator starts.")
+        self._state = "parallel"
+        stride = self._limits.share[1] if self._is_jumping else 1
+        cpu_share = self._cpu_s / self._payload_s if self._payload_s else None
+        self._channel.send(StartWorkers(iteration.number, stride, self._result_bytes, cpu_share))
+
+    def _note_light(self, iteration: _LeaderIteration, mean_s: float) -> None:
+        if self._local_count < _LIGHT_ITERATIONS:
+            return
+        if mean_s > 10 * _HANDOVER_S:
+            why = "checking the state that it holds takes about as long as the loading"
+            fix = "Build large tables before the generator, and pass them in."
+            self._go_serial(iteration, why, fix)
+        elif not runtime.streams.has_drawn:  # With no draws to keep apart, seeding only costs time.
+            self._go_light()
+
+    def _go_light(self) -> None:
+        if runtime.streams.in_payload:
+            runtime.streams.to_cursor()
+        runtime.is_seeding = False
+        self._go_serial(None, None)
+
+    def note_local(self, iteration: _LeaderIteration, variables: dict[str, Any]) -> None:
+        """Learns from an iteration that the leader ran itself."""
+        self._local_count += 1
+        if self._local_count == 2:  # The first also warms caches.
+            self._payload_s = self._cpu_s = 0.0
+        self._payload_s += time.perf_counter() - iteration.started[0]
+        self._cpu_s += time.process_time() - iteration.started[1]
+        if self._local_count <= _WARM_UP_ITERATIONS:
+            size = _size_of([variables.get(name) for name in iteration.region.outputs])
+            self._result_bytes = max(self._result_bytes, size)
+        inspection = iteration.inspection
+        if self._local_count == 1:  # It may also set up what is loaded on first use.
+            is_whole = not self._limits.may_jump and not self._limits.is_proven
+            # A payload that draws cannot be judged by the clock: the seed must decide the data.
+            is_small = self._rewrite.is_light and self._result_bytes < _LIGHT_BYTES
+            if runtime.streams.in_payload:
+                runtime.streams.to_cursor()
+            if is_whole and is_small and runtime.streams.has_drawn:
+                self._go_light()
+        elif inspection and inspection.before and not iteration.region.has_cursor:
+            try:
+                changed = first_difference(inspection.before, inspection.after(variables))
+            except Uncheckable:
+                changed = "what it holds"
+            if changed:
+                self._go_serial(iteration, _CHANGES.format(changed))
+
+    def _wait_for(self, number: int) -> Proposal:
+        patience_s = 2.0 + 4 * self._longest_cursor_s
+        deadline = time.perf_counter() + 1.0
+        if number not in self._proposals:
+            self._sender.flush()
+        while number not in self._proposals:
+            self._sender.read(1.0)
+            if time.perf_counter() > deadline:
+                self._channel.send(Waiting(number, patience_s))
+                deadline = time.perf_counter() + 1.0
+        if failure := self._proposals[number].result.failure:
+            self._sender.end(failure=failure)
+        return self._proposals.pop(number)
+
+    def _validated(self, iteration: _LeaderIteration, proposal: Proposal) -> Proposal | None:
+        """The proposal, if it was made from the leader's own state and left that state alone."""
+        evidence, inspection = proposal.result.details, iteration.inspection
+        assert inspection
+        why, is_final, has_cursor = evidence, True, iteration.region.has_cursor
+        if isinstance(evidence, Evidence):
+            why, is_final = None, False
+            differs = first_difference(evidence.before, inspection.before)
+            changed = None if has_cursor else first_difference(evidence.before, evidence.after)
+            if differs or not inspection.has_same_items(evidence.reads):
+                why = f"workers cannot foresee `{differs or 'its items'}`"
+            elif changed or evidence.has_changed_items:
+                why, is_final = _CHANGES.format(changed or "its items"), not has_cursor
+            elif not evidence.is_element and proposal.result.value.inline is None:
+                is_mapped = self._channel.memory(proposal.address)
+                why = None if is_mapped else "shared memory is out of reach"
+        self._rejected.append(why is not None)
+        self._set_clean(bool(evidence) and why is None)
+        if evidence and why is None:
+            return proposal
+        self._channel.send(Release(iteration.number))
+        if why and self._has_jumped:
+            self.restart(iteration, why)
+        # Each worker's first result may differ, if something is set up on first use.
+        allowed = 1 + proposal.workers + len(self._rejected) // 4
+        if why and (is_final or sum(self._rejected) > allowed):
+            self._go_serial(iteration, why)
+        return None
+
+    def _set_clean(self, is_clean: bool) -> None:
+        if self._is_clean not in (False, is_clean):
+            self._is_clean = is_clean
+            self._channel.send(Parallel(is_clean))
+
+    def commit(self, iteration: _LeaderIteration, variables: dict[str, Any]) -> None:
+        """Puts a worker's result in the place of the payload, once the cursor has run."""
+        proposal, inspection, region = iteration.accepted, iteration.inspection, iteration.region
+        assert proposal and inspection
+        evidence: Evidence = proposal.result.details
+        if region.has_cursor and (
+            changed := first_difference(evidence.after, inspection.after(variables))
+        ):
+            self.restart(iteration, _CHANGES.format(changed))
+        iteration.jump = evidence.jump
+        if evidence.is_element and region.yielded:
+            iteration.results = {region.yielded: Forwarded(iteration.number)}
+            return
+        memory = self._channel.memory(proposal.address)
+        iteration.results = unpack(proposal.result.value, memory, resolve=inspection.resolve)
+        self._channel.send(Release(iteration.number))
+
+    def _refusal(self, iteration: CountedIteration | None, why: str, fix: str) -> Refusal:
+        file, why = self._rewrite.host[0], re.sub(r"`_tft_\d+", "`source", why)
+        if iteration is None or is_own_file(file):
+            return Refusal(why, fix)
+        named, region = re.findall(r"\w+", "".join(why.split("`")[1:2])), iteration.region
+        line = next((region.names[n] for n in reversed(named) if n in region.names), region.line)
+        return Refusal(why, fix, file, line)
+
+    def _go_serial(
+        self, iteration: CountedIteration | None, why: str | None, fix: str = _MOVE_IT
+    ) -> None:
+        if self._state == "serial":
+            return
+        if why and iteration and self._has_jumped:
+            self.restart(iteration, why)  # The iterations that were skipped may have mattered.
+        self._state = "serial"
+        self._set_clean(False)
+        self._channel.send(Serial(self._refusal(iteration, why, fix) if why else None))
+
+    def restart(self, iteration: CountedIteration, why: str) -> NoReturn:
+        """Asks for a new leader, and waits to be stopped."""
+        self._sender.flush()
+        self._set_clean(False)
+        self._channel.send(Serial(self._refusal(iteration, why, _MOVE_IT), iteration.number))
+        while True:
+            self._sender.read()
+
+
+def _size_of(values: list[Any], depth: int = 4) -> int:
+    """The room that the arrays among `values` take."""
+    return sum(
+        _size_of(list(value.values() if isinstance(value, dict) else value), depth - 1)
+        if isinstance(value, list | tuple | dict) and depth
+        else aligned(getattr(value, "nbytes", 0))
+        for value in values
+    )

@@ -1,0 +1,140 @@
+"""The state that an iteration starts from and leaves, as a worker and the leader both read it."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tfthroughput._core import seeding
+from tfthroughput._rewrite.build import Rewrite
+from tfthroughput._rewrite.emit import Region
+from tfthroughput._speculate.runtime import runtime
+from tfthroughput._state import large, snapshot
+from tfthroughput._state.code import catches_errors
+from tfthroughput._state.pickling import view_of
+from tfthroughput._state.walk import Walk
+from tfthroughput._util.usercode import is_library
+
+STREAMS = "the random state"
+
+
+class Inspection:
+    """One iteration's view of the lasting state. Raises `Uncheckable`."""
+
+    def __init__(
+        self,
+        rewrite: Rewrite,
+        region: Region,
+        variables: dict[str, Any],
+        namespace: dict[str, Any],
+        depth: str = "all",
+    ) -> None:
+        self._rewrite, self._region, self._namespace = rewrite, region, namespace
+        self._inputs = self._values(region.inputs, variables)
+        self.walk = self._walk(self._inputs, depth)
+        self.before = self._digests() if depth == "all" else {}
+        self._reads: dict[tuple[int, str], tuple[Any, Any, bytes]] = {}
+        self._first_walk = self.walk
+
+    def _values(self, names: tuple[str, ...], variables: dict[str, Any]) -> dict[str, Any]:
+        scopes = (self._namespace, variables)
+        return {name: scope[name] for name in names for scope in scopes if name in scope}
+
+    def _walk(self, roots: dict[str, Any], depth: str = "all") -> Walk:
+        region, lasting = self._region, self._rewrite.lasting
+        options = {"names": region.names, "ignored": region.ignored, "lasting": lasting}
+        return Walk(roots, memo=snapshot.memo, depth=depth, opens_watched=False, **options)  # type: ignore[arg-type]
+
+    def _digests(self) -> dict[str, bytes]:
+        return {**self.walk.digests, STREAMS: seeding.shared_digest()}
+
+    def seed(self, number: int) -> None:
+        """Readies the streams for running the payload here."""
+        runtime.streams.held = self.walk.random_generators
+        seeding.seed_libraries(
+            lambda: seeding.mix(seeding.shared_digest(), number), self.walk.libraries
+        )
+
+    def after(self, variables: dict[str, Any]) -> dict[str, bytes]:
+        if runtime.streams.in_payload:
+            runtime.streams.to_cursor()
+        cursors = self._values(self._region.cursors, variables)
+        self.walk = self._walk(self._inputs | {f"{name} ": v for name, v in cursors.items()})
+        return self._digests()
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Notes reads of watched containers, and makes a payload's write to a large array fail."""
+        arrays = [array for array in self.walk.large_arrays if large.is_writable(array)]
+        large.Watched.on_read = self._note_read
+        if arrays:
+            runtime.freeze = large.Freezer(arrays)
+            runtime.freeze(True)
+            if self.walk.has_handlers:
+                sys.settrace(_trace_handlers)
+        try:
+            yield
+        finally:
+            large.Watched.on_read = None
+            if runtime.freeze:
+                sys.settrace(None)
+                runtime.freeze(False)
+                runtime.freeze = None
+
+    def _note_read(self, container: Any, key: Any) -> None:
+        number = self._first_walk.numbers.get(id(container))
+        if number is not None and (number, repr(key)) not in self._reads:
+            self._reads[number, repr(key)] = container, key, _item_digest(container, key)
+
+    def reads(self) -> list[tuple[int, Any, bytes]]:
+        return [(number, key, digest) for (number, _), (_, key, digest) in self._reads.items()]
+
+    def has_same_items(self, reads: list[tuple[int, Any, bytes]]) -> bool:
+        objects = self._first_walk.objects
+        return all(_item_digest(objects[number], key) == digest for number, key, digest in reads)
+
+    def refer(self, value: Any) -> Any:
+        """A reference to `value` if it is, or looks into, lasting state: aliases stay aliases."""
+        number = self.walk.numbers.get(id(value))
+        if number is not None or type(value) is not np.ndarray or value.dtype.hasobject:
+            return number
+        root = large.root_array(value)
+        for number, other in self.walk.arrays:
+            if large.root_array(other) is root and large.is_dense(root) and value.size:
+                return (
+                    number,
+                    value.shape,
+                    value.dtype,
+                    large.offset_in(other, value),
+                    value.strides,
+                )
+        return None
+
+    def resolve(self, reference: Any) -> Any:
+        if isinstance(reference, int):
+            return self.walk.objects[reference]
+        number, shape, dtype, offset, strides = reference
+        other = self.walk.objects[number]
+        root = large.root_array(other)
+        return view_of(root, shape, dtype, offset + large.offset_in(root, other), strides)
+
+
+def _trace_handlers(frame: Any, event: str, argument: Any) -> Any:
+    """Sees a refused write even if a helper of the user's catches the error."""
+    if event == "exception":
+        runtime.note_error(argument[1])
+    elif event == "call":
+        if is_library(frame.f_globals.get("__name__")) or not catches_errors(frame.f_code):
+            return None
+        frame.f_trace_lines = False
+    return _trace_handlers
+
+
+def _item_digest(container: Any, key: Any) -> bytes:
+    listener, large.Watched.on_read = large.Watched.on_read, None
+    try:
+        return Walk({"": container.peek(key)}, memo=snapshot.memo, follows_code=False).digest
+    finally:
+        large.Watched.on_read = listener

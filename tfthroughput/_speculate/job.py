@@ -1,0 +1,116 @@
+"""What every job over a copy of the source shares: how a worker process loads that copy."""
+
+import builtins
+import functools
+import inspect
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tfthroughput._core import seeding
+from tfthroughput._exec.channel import Channel, Job
+from tfthroughput._rewrite.build import Rewrite
+from tfthroughput._rewrite.text import key_of, patched
+from tfthroughput._speculate.runtime import runtime
+from tfthroughput._state import large, loops, outside, snapshot
+from tfthroughput._state.snapshot import Loaded, Snapshot
+from tfthroughput._state.walk import Walk
+
+_LOOPS = {f: f.__code__ for f in vars(loops).values() if inspect.isfunction(f)}
+# The fork server imports these, so that no worker has to.
+JOB_MODULES = dict.fromkeys(
+    f"{__package__}.{name}" for name in ("leader", "worker", "shards", "mapping", "start_check")
+)
+
+
+class SideEffects:
+    """Keeps code that another process runs too from printing or acting on the world again.
+
+    Attributes:
+        repeats: What this process repeats: `"cursor"`, `"all"` or nothing.
+        actions: What that code has tried to do, or what the leader's cursor has done.
+    """
+
+    def __init__(self) -> None:
+        self.repeats = ""
+        self.actions: list[str] = []
+        self._thread = threading.get_ident()
+
+    def is_watched(self) -> bool:
+        return threading.get_ident() == self._thread and (
+            self.repeats == "all" or runtime.is_in_cursor()
+        )
+
+    def is_repeat(self) -> bool:
+        return bool(self.repeats) and self.is_watched()
+
+    def on_action(self, action: str) -> None:
+        self.actions[:] = [action]
+        if self.repeats:
+            raise PermissionError(f"its cursor {action}, which every worker would do again")
+
+
+@functools.cache
+def side_effects() -> SideEffects:
+    """Prepares this worker process, once, to run sources."""
+    effects = SideEffects()
+    builtins._tft = runtime  # type: ignore[attr-defined]
+    snapshot.memo = large.Memo()
+    seeding.control_entropy(runtime.note_seed)
+    outside.watch_actions(effects.is_watched, effects.on_action)
+    outside.keep_offsets_readable(effects.is_watched)
+    outside.silence(effects.is_repeat)
+    return effects
+
+
+@dataclass(frozen=True)
+class SourceJob(Job):
+    """One epoch of a copy of the source.
+
+    Attributes:
+        key: Seeds the shared random streams.
+        rewrite: The split loop, if there is one.
+        stale: States of the source's own random generators that an earlier epoch started from.
+    """
+
+    snapshot: Snapshot
+    key: int
+    rewrite: Rewrite | None = None
+    stale: frozenset[bytes] = frozenset()
+    repeats: ClassVar[str] = ""
+
+    @property
+    def modules(self) -> Mapping[str, str | None]:
+        return JOB_MODULES | self.snapshot.modules
+
+    @property
+    def strings(self) -> frozenset[str]:
+        return self.snapshot.strings
+
+    def load(self, channel: Channel) -> tuple[Loaded, Walk]:
+        """Makes the copy, with the rewritten code in place and every random stream seeded."""
+        effects = side_effects()
+        effects.repeats, effects.actions = "", []
+        runtime.reset()
+        patches = self.rewrite.patches if self.rewrite else {}
+        for function, code in _LOOPS.items():
+            function.__code__ = patched(code, patches)
+        loaded = snapshot.load(self.snapshot, patches)
+        channel.definitions = loaded.definitions
+        walk = Walk(loaded.source.roots, depth="outline", names=["num_batches"])
+        stale = [g for g in walk.random_generators if seeding.digest_of(g) in self.stale]
+        libraries = seeding.import_self_seeding(walk.libraries)
+        seeding.seed_all(self.key, stale, libraries)
+        runtime.after_iteration = lambda number: seeding.seed_libraries(
+            lambda: seeding.mix(self.key, number), libraries
+        )
+        effects.repeats = self.repeats
+        return loaded, walk
+
+    def elements(self, loaded: Loaded) -> Iterator[Any]:
+        """Starts the epoch on the copy."""
+        host = self.rewrite and key_of(patched(self.rewrite.host[1], self.rewrite.patches))
+        items = loaded.source.open(wrapped=host == key_of(loops.by_iteration.__code__))
+        runtime.is_top = inspect.isgenerator(items) and key_of(items.gi_code) == host
+        return items

@@ -1,0 +1,166 @@
+"""The `map_fn` stage: in workers, or on a thread if the function keeps state."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tfthroughput._core import seeding
+from tfthroughput._core.elements import Block, Stacker
+from tfthroughput._core.stage import Blocks, Stage
+from tfthroughput._exec.channel import Channel, Job
+from tfthroughput._exec.errors import error_of
+from tfthroughput._exec.messages import Result, Task
+from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
+from tfthroughput._exec.serialization import pack, unpack
+from tfthroughput._speculate.guarded import guarded
+from tfthroughput._speculate.job import SourceJob
+
+_TASK_S = 0.01  # Small elements share a task of about this much work.
+
+
+def arguments_of(element: Any) -> tuple[Any, ...]:
+    return element if isinstance(element, tuple) else (element,)
+
+
+def _mapped(call: Callable[[int, Any], Any], first: int, block: Block) -> Iterator[Block]:
+    """The results of `call(position, element)`, stacked. Those before an error come first."""
+    stacker = Stacker()
+    try:
+        for index in range(block.count):
+            for done in stacker.add(call(first + index, block.element(index))):
+                # The function may reuse its buffer for the next element.
+                yield done if index == block.count - 1 else done.copy()
+    except (Exception, SystemExit):
+        yield from stacker.flush()
+        raise
+    yield from stacker.flush()
+
+
+@dataclass(frozen=True)
+class MapJob(SourceJob):
+    """Each call is seeded by its element's place in the epoch."""
+
+    def open(self, channel: Channel) -> Callable[[Task], Result]:
+        loaded, walk = self.load(channel)
+        function, held = loaded.source.value, walk.random_generators
+        states = list(map(seeding.random_state, held))
+
+        def call(position: int, element: Any) -> Any:
+            for generator, state in zip(held, states, strict=True):
+                seeding.set_random_state(generator, state)
+            seeding.seed_all(seeding.mix(self.key, position), held, walk.libraries)
+            return function(*arguments_of(element))
+
+        def blocks_for(task: Task) -> Iterator[Block]:
+            return _mapped(call, task.number, unpack(task.work, channel.memory(task.address)))
+
+        return guarded(channel, blocks_for, {"map_fn": function})
+
+
+@dataclass(frozen=True)
+class InProcessMapJob(Job):
+    """Calls the user's own function, unseeded, one call at a time."""
+
+    function: Callable[..., Any]
+    lock: "threading.RLock"
+
+    def open(self, channel: Channel) -> Callable[[Task], Result]:
+        def call(position: int, element: Any) -> Any:
+            return self.function(*arguments_of(element))
+
+        do = guarded(channel, lambda task: _mapped(call, task.number, task.work), {})
+
+        def do_alone(task: Task) -> Result:
+            with self.lock:
+                return do(task)
+
+        return do_alone
+
+
+class MapStage(Stage):
+    """A function of each element, in order. Tasks are numbered by their first element.
+
+    Args:
+        schedule: Makes the scheduler. It is called again, with the name of what changed, if the
+            function turns out to keep state.
+        definitions: The user's classes that workers know by position.
+    """
+
+    def __init__(
+        self, upstream: Stage, schedule: Callable[[str | None], Scheduler], definitions: list[Any]
+    ) -> None:
+        super().__init__(upstream)
+        self._schedule, self._definitions = schedule, definitions
+        self._inputs: dict[int, Block] = {}
+        self._rest: Block | None = None
+        self._ending: Exception | None = None
+        self._task_size = 1
+        self._first_input: Block | None = None
+
+    def take_first_input(self) -> Block | None:
+        """The block that the epoch's first task was given, once."""
+        block, self._first_input = self._first_input, None
+        return block
+
+    def _blocks(self) -> Blocks:
+        self._scheduler, self._submitted = self._schedule(None), self.position
+        try:
+            while self._inputs or self._rest or self._ending is None:
+                is_dry = self._submit_more()
+                result = self._scheduler.oldest_result()
+                can_go_on = result or not self._inputs or (is_dry and self._scheduler.has_room())
+                self._scheduler.wait(0.0 if can_go_on else HEARTBEAT_S)
+                if (result := self._scheduler.oldest_result()) is None:
+                    yield None
+                elif result.details and result.details.changed:
+                    self._scheduler.close()
+                    self._scheduler = self._schedule(result.details.changed)
+                    for number in self._inputs:
+                        self._submit(number)
+                else:
+                    yield from self._finish(result)
+            if not isinstance(self._ending, StopIteration):
+                raise self._ending
+        finally:
+            self._scheduler.close()
+
+    def _submit_more(self) -> bool:
+        """Fills the scheduler. Returns whether upstream had nothing, or was slow to give it."""
+        self._scheduler.shrink()
+        while self._scheduler.has_room() and (self._rest or self._ending is None):
+            start = time.monotonic()
+            try:
+                rest = self._rest or next(self.upstream)
+            except Exception as error:  # It is raised after the elements before it.
+                self._ending, rest = error, None
+            is_dry = rest is None or time.monotonic() - start > _TASK_S
+            if rest:
+                size, number = self._task_size, self._submitted
+                self._inputs[number] = block = rest.part(slice(size))
+                self._rest = rest.part(slice(size, None)) if rest.count > size else None
+                self._submitted += block.count
+                if number == 0:
+                    self._first_input = block
+                self._submit(number)
+            if is_dry:
+                return True
+        return False
+
+    def _submit(self, number: int) -> None:
+        block = self._inputs[number]
+        if isinstance(self._scheduler.job, InProcessMapJob):
+            self._scheduler.submit(number, lambda _: block.copy())
+        else:
+            self._scheduler.pool.segments.expect(block.nbytes)
+            self._scheduler.submit(number, functools.partial(pack, block))
+
+    def _finish(self, result: Result) -> Blocks:
+        count = self._inputs.pop(result.number).count
+        yield from self._scheduler.take(result.number) or ()
+        if result.failure:
+            raise error_of(result.failure, self._definitions)
+        each_s = max(result.details.seconds / count, 1e-6)
+        self._task_size = max(1, min(2 * self._task_size, int(_TASK_S / each_s)))

@@ -1,0 +1,95 @@
+"""What the leader, the workers and the training process say about a split loop."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tfthroughput._core.shared_memory import Address
+from tfthroughput._exec.messages import Result
+from tfthroughput._rewrite.text import Refusal
+from tfthroughput._state.changes import Changes
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The details of a worker's result: what it saw, for the leader to compare with its own state.
+
+    A worker that cannot go on gives the reason instead, and one whose payload raised gives None.
+
+    Attributes:
+        before: The fingerprints of the lasting state as the iteration began, by name.
+        after: The same, as it ended.
+        reads: The items of long containers that it read, with their fingerprints.
+        jump: Whether it ended in `break` or `continue`.
+        is_element: Whether the value is a finished element, rather than variables.
+    """
+
+    before: dict[str, bytes]
+    after: dict[str, bytes]
+    reads: list[tuple[int, Any, bytes]]
+    has_changed_items: bool
+    jump: str | None
+    is_element: bool
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """To the leader: a worker's result, where its arrays are, and how many workers there are."""
+
+    result: Result
+    address: Address | None = None
+    workers: int = 0
+
+
+@dataclass(frozen=True)
+class StartWorkers:
+    """From the leader: submit a task for every `stride`-th iteration from `first` on."""
+
+    first: int
+    stride: int
+    result_bytes: int
+    cpu_share: float | None
+
+
+@dataclass(frozen=True)
+class Release:
+    """From the leader: it has no more use for this iteration's result."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """From the leader: a worker that takes this long to reach the iteration never will."""
+
+    number: int
+    patience_s: float
+
+
+@dataclass(frozen=True)
+class Serial:
+    """From the leader: it runs every iteration itself from here on.
+
+    With `restart_at`, its state is wrong from that iteration, and it must be started again.
+    """
+
+    refusal: Refusal | None
+    restart_at: int | None = None
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """From the leader: whether it has used workers' results, and has rejected none."""
+
+    is_clean: bool
+
+
+class HasDrawn:
+    """From whatever runs the source: it draws random numbers."""
+
+
+@dataclass(frozen=True)
+class End:
+    """The details of an epoch's last result. `changes` is the state that it leaves for the next."""
+
+    total: int
+    changes: Changes | None = None

@@ -1,0 +1,199 @@
+"""Reads shards side by side, each with random streams of its own, and mixes them in fixed order."""
+
+import collections
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tfthroughput._core import seeding
+from tfthroughput._core.elements import Block, Stacker
+from tfthroughput._core.seeding import random_state, set_random_state
+from tfthroughput._core.stage import Blocks, Stage
+from tfthroughput._exec.channel import Channel
+from tfthroughput._exec.errors import error_of
+from tfthroughput._exec.executor import Worker
+from tfthroughput._exec.messages import Failure, Result, Task
+from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
+from tfthroughput._speculate.guarded import guarded
+from tfthroughput._speculate.job import SourceJob
+from tfthroughput._state import large
+from tfthroughput._state.source import ENDED, RoundRobin, Shards, Source
+from tfthroughput._state.walk import Walk
+
+_TASK_S = 0.005
+
+
+class SeededShards(Shards):
+    """Reads shards so that each gives the same elements wherever, and beside whatever, it runs."""
+
+    def __init__(self, source: Source, key: int, walk: Walk) -> None:
+        super().__init__(source)
+        self._key, self._libraries = key, walk.libraries
+        self._held = walk.random_generators
+        self._first = [random_state(generator) for generator in self._held]
+        self._states: dict[int | None, tuple[list[Any], Any]] = {}
+        self._current: int | None = None
+
+    def read(self, shard: int) -> Any:
+        if shard != self._current:
+            self._switch(shard)
+        place = self._key, shard, self.positions[shard]
+        seeding.seed_libraries(lambda: seeding.mix(place), self._libraries)
+        element = super().read(shard)
+        if element is ENDED:
+            self._current = None
+        return element
+
+    def _switch(self, shard: int) -> None:
+        generators = (*seeding.SHARED, *self._held)
+        self._states[self._current] = list(map(random_state, generators)), seeding.entropy.place
+        self._current = shard
+        if shard in self._states:
+            states, seeding.entropy.place = self._states.pop(shard)
+            for generator, state in zip(generators, states, strict=True):
+                set_random_state(generator, state)
+        else:
+            for generator, state in zip(self._held, self._first, strict=True):
+                set_random_state(generator, state)
+            seeding.seed_all(seeding.mix(self._key, shard), self._held)
+
+    def read_some(self, shard: int, position: int) -> Iterator[Block | None]:
+        """Blocks from `position` on, for one task's time; None last if the shard has ended."""
+        while self.positions[shard] < position:  # Its earlier reader has died.
+            self.read(shard)
+        stacker, deadline = Stacker(), time.perf_counter() + _TASK_S
+        try:
+            while (element := self.read(shard)) is not ENDED:
+                blocks = stacker.add(element)
+                yield from blocks
+                if blocks or time.perf_counter() > deadline:
+                    break
+        except (Exception, SystemExit):
+            yield from stacker.flush()
+            raise
+        yield from stacker.flush()
+        if element is ENDED:
+            yield None
+
+
+def shared_among(shards: tuple[Any, ...]) -> list[Any]:
+    """What more than one shard's argument leads to. A shard may change what is its alone."""
+    seen: dict[int, Any] = {}
+    shared: dict[int, int] = {}
+    views: dict[int, list[np.ndarray]] = collections.defaultdict(list)
+    for shard in itertools.filterfalse(large.is_immutable, shards):
+        walk = Walk({"shards": shard}, depth="sample", stop_at=shared, opens_watched=False)
+        for value in walk.objects:
+            if id(value) in seen:
+                shared[id(value)] = 0
+            elif isinstance(value, np.ndarray) and value.size:
+                views[id(large.root_array(value))].append(value)
+            seen[id(value)] = value
+    for arrays in views.values():
+        arrays.sort(key=lambda array: array.ctypes.data)
+        if any(map(np.may_share_memory, arrays, arrays[1:])):
+            shared |= dict.fromkeys(map(id, arrays), 0)
+    return [seen[identity] for identity in shared]
+
+
+@dataclass(frozen=True)
+class ShardJob(SourceJob):
+    """Each task is a shard and a position to read it from."""
+
+    def open(self, channel: Channel) -> Callable[[Task], Result]:
+        loaded, walk = self.load(channel)
+        shards = SeededShards(loaded.source, self.key, walk)
+        shared = {"source": loaded.source.value, "shards": shared_among(loaded.source.shards)}
+        return guarded(channel, lambda task: shards.read_some(*task.work), shared)
+
+
+@dataclass
+class _Shard:
+    """`tasks` are its tasks, oldest first; `items` its elements, and last None or a failure."""
+
+    worker: Worker | None = None
+    position: int = 0
+    is_asked: bool = False
+    has_ended: bool = False
+    tasks: collections.deque[int] = field(default_factory=collections.deque)
+    items: collections.deque[Any] = field(default_factory=collections.deque)
+
+
+class ShardStage(Stage):
+    """The elements of all shards, in round-robin order. Each shard stays with one worker.
+
+    Args:
+        schedule: Makes the scheduler, given how to name a task and who listens to it.
+
+    Attributes:
+        changed: If the stage has ended early: the name of shared state that a shard changed.
+    """
+
+    def __init__(
+        self, schedule: Callable[..., Scheduler], count: int, definitions: list[Any]
+    ) -> None:
+        super().__init__()
+        self._shards: dict[int, _Shard] = collections.defaultdict(_Shard)
+        self._shard_of: dict[int, int] = {}
+        self._scheduler = schedule(
+            lambda n: f"shard {self._shard_of[n]}", listener=self._note_result
+        )
+        self._order, self._numbers = RoundRobin(count), itertools.count()
+        self._definitions = definitions
+        self.changed: str | None = None
+
+    def _blocks(self) -> Blocks:
+        try:
+            while self._order.open and not self.changed:
+                shard = self._shards[self._order.open[0]]
+                if not shard.items:
+                    yield from self._fetch(shard)
+                    continue
+                item = shard.items.popleft()
+                if isinstance(item, Failure):
+                    raise error_of(item, self._definitions)
+                if item is None:
+                    del self._shards[self._order.open[0]]
+                self._order.advance(has_ended=item is None)
+                if item is not None:
+                    yield item
+        finally:
+            self._scheduler.close()
+
+    def _fetch(self, shard: _Shard) -> Iterator[None]:
+        for timeout_s in (0.0, HEARTBEAT_S):
+            self._scheduler.wait(timeout_s)
+            self._submit_more()
+            if result := self._scheduler.tasks[shard.tasks[0]].result:
+                del self._shard_of[shard.tasks.popleft()]
+                self.changed = result.details and result.details.changed
+                for block in self._scheduler.take(result.number) or ():
+                    shard.items.extend(block.singles())
+                if result.failure or result.details.has_ended:
+                    shard.items.append(result.failure)
+                return
+        yield None
+
+    def _submit_more(self) -> None:
+        for index in self._order.open:
+            shard = self._shards[index]
+            is_needed = index == self._order.open[0] and not shard.tasks
+            if not (shard.is_asked or shard.has_ended or len(shard.tasks) > 1) and (
+                is_needed or self._scheduler.has_room()
+            ):
+                number, work = next(self._numbers), (index, shard.position)
+                self._shard_of[number], shard.is_asked = index, True
+                shard.tasks.append(number)
+                task = self._scheduler.submit(number, lambda _, w=work: w, shard.worker)  # type: ignore[misc]
+                shard.worker = task.worker
+
+    def _note_result(self, worker: Worker, result: Any) -> None:
+        if isinstance(result, Result):
+            shard = self._shards[self._shard_of[result.number]]
+            shard.worker, shard.is_asked = worker, False
+            shard.has_ended = bool(result.failure or result.details.has_ended)
+            shard.position += result.details.count if result.details else 0

@@ -1,0 +1,204 @@
+"""The stage that reads a source from a leader or a thread, and relays its workers' results."""
+
+import collections
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tfthroughput._core.elements import Block
+from tfthroughput._core.shared_memory import address_of
+from tfthroughput._core.stage import Blocks, Stage
+from tfthroughput._exec.autotuner import Autotuner
+from tfthroughput._exec.errors import error_of
+from tfthroughput._exec.executor import Worker
+from tfthroughput._exec.messages import Died, Replace, Result
+from tfthroughput._exec.pool import WorkerPool
+from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
+from tfthroughput._exec.sender import Chunk
+from tfthroughput._rewrite.text import Refusal
+from tfthroughput._speculate import messages
+from tfthroughput._speculate.leader import InProcessJob, LeaderJob
+from tfthroughput._speculate.worker import WorkerJob
+
+
+@dataclass
+class EpochStatus:
+    """Status of one epoch, shared by the source's stage and the pipeline.
+
+    Attributes:
+        on_serial: Called with the reason when the source turns out not to run in parallel.
+        definitions: The user's classes that workers know by position.
+        reads_ahead: Whether the source may run further than has been asked for.
+        is_clean: Whether workers' results were used, and none was rejected.
+        end: Set when the source has ended.
+    """
+
+    on_serial: Callable[[Refusal | None], None]
+    definitions: list[Any] = field(default_factory=list)
+    reads_ahead: bool = True
+    has_drawn: bool = False
+    is_clean: bool = False
+    end: messages.End | None = None
+
+
+class StreamStage(Stage):
+    """The elements that a job streams. It only moves while its blocks are asked for.
+
+    Args:
+        job: Runs the source, from the element that its limits say.
+        leaders: The pool that it runs in.
+        workers: The pool for the loop's iterations, if a leader asks for workers.
+        autotuner: How many of those to use.
+    """
+
+    def __init__(
+        self,
+        job: LeaderJob | InProcessJob,
+        status: EpochStatus,
+        leaders: WorkerPool,
+        workers: WorkerPool,
+        autotuner: Autotuner,
+    ) -> None:
+        super().__init__()
+        self._status, self._workers, self._autotuner = status, workers, autotuner
+        self._received = job.limits.skip
+        self._leader = Scheduler(leaders, job, self._describe, listener=self._from_leader)
+        self._job, self._read_numbers = job, itertools.count()
+        self._iterations: Scheduler | None = None
+        self._numbers: Iterator[int] | None = None
+        self._replaced = 0
+        self._ready: collections.deque[Block] = collections.deque()
+        self._last: Result | None = None
+
+    def _describe(self, number: int) -> str:
+        return f"batch {self._received}"
+
+    def _blocks(self) -> Blocks:
+        try:
+            while self._ready or not self._last:
+                self._relay()
+                yield self._ready.popleft() if self._ready else None
+            if self._last.failure:
+                raise error_of(self._last.failure, self._status.definitions)
+            self._status.end = self._last.details
+        finally:
+            self._stop_workers(1.0 if self._status.end else 0.2)
+            self._leader.close(1.0 if self._status.end else 0.2)
+
+    def _relay(self) -> None:
+        """Handles messages until a block is ready and none is waiting, or for one heartbeat."""
+        deadline = time.monotonic() + HEARTBEAT_S
+        while not self._last and (left_s := deadline - time.monotonic()) > 0:
+            while self._leader.has_room(len(self._ready)) and (
+                self._status.reads_ahead or not (self._ready or self._leader.tasks)
+            ):
+                self._leader.submit(next(self._read_numbers))
+            others = [self._iterations] if self._iterations else []
+            for iterations in others if self._numbers else ():
+                iterations.shrink()
+                while self._numbers and iterations.has_room():
+                    iterations.submit(next(self._numbers))
+            if not self._leader.wait(0.0 if self._ready else left_s, *others) and self._ready:
+                return
+
+    def _from_leader(self, leader: Worker, message: Any) -> None:
+        if self._last:
+            return
+        if isinstance(message, Result):
+            self._receive(message)
+        elif isinstance(message, messages.Release) and self._iterations:
+            self._iterations.discard(message.number)
+        elif isinstance(message, messages.StartWorkers):
+            self._start_workers(message)
+        elif isinstance(message, messages.Waiting):
+            self._check_for_lost_worker(message)
+        elif isinstance(message, messages.Parallel):
+            self._status.is_clean = message.is_clean
+        elif isinstance(message, messages.HasDrawn):
+            self._status.has_drawn = True
+        elif isinstance(message, messages.Serial):
+            self._status.on_serial(message.refusal)
+            self._dismiss_workers()
+            if message.restart_at is not None:
+                self._leader.stop_workers(0.0)
+                for number in list(self._leader.tasks):
+                    self._leader.discard(number)
+                self._resume(serial_from=message.restart_at, may_jump=False, is_retry=False)
+        elif isinstance(message, Died) and isinstance(self._job, LeaderJob):
+            # A leader with workers may die again just because they take a while to catch up.
+            leader.has_begun &= self._numbers is None
+            limits, rewrite, is_clean = self._job.limits, self._job.rewrite, self._status.is_clean
+            may_jump = limits.may_jump or bool(is_clean and rewrite and rewrite.one_per_iteration)
+            self._resume(is_retry=True, may_jump=may_jump, is_proven=limits.is_proven or is_clean)
+
+    def _receive(self, result: Result) -> None:
+        block, chunk = self._leader.take(result.number), result.details
+        if not isinstance(chunk, Chunk):
+            self._last = result
+            return
+        if chunk.forwarded is not None and self._iterations:
+            block = self._iterations.take(chunk.forwarded)
+        self._ready.append(block)
+        self._received = chunk.position
+
+    def _resume(self, **changes: Any) -> None:
+        """Has the next leader go on after the last element that came."""
+        self._stop_workers(0.0)
+        limits = replace(self._job.limits, skip=self._received, **changes)
+        self._leader.job = self._job = replace(self._job, limits=limits)
+
+    def _tell_leader(self, message: object) -> None:
+        for leader in self._leader.load:
+            leader.send(message)
+
+    def _start_workers(self, request: messages.StartWorkers) -> None:
+        job, pool = self._job, self._workers
+        assert isinstance(job, LeaderJob)
+        pool.segments.expect(request.result_bytes)
+        self._autotuner.begin(pool.executor.cores(), request.result_bytes, request.cpu_share)
+        work = WorkerJob(job.snapshot, job.key, job.rewrite, job.stale)
+        describe = "loop iteration {}".format
+        self._iterations = Scheduler(pool, work, describe, self._autotuner, self._from_worker)
+        self._numbers = itertools.count(request.first, request.stride)
+
+    def _from_worker(self, worker: Worker, message: Any) -> None:
+        iterations = self._iterations
+        assert iterations
+        if isinstance(message, Result):
+            if getattr(message.details, "is_element", False):
+                message = replace(message, value=None)  # It stays here.
+            address = address_of(iterations.tasks[message.number].segment)
+            self._tell_leader(messages.Proposal(message, address, len(iterations.load)))
+        elif isinstance(message, Replace):
+            self._replaced += 1
+            if self._replaced > 2 * len(iterations.load) + 2 + self._received // 4:
+                self._give_up_on_workers(message.why)
+
+    def _check_for_lost_worker(self, waiting: messages.Waiting) -> None:
+        task = self._iterations and self._iterations.tasks.get(waiting.number)
+        if task and self._iterations and task.result is None and task.worker.activity:
+            crowding = max(1, len(self._iterations.load) // self._workers.executor.cores())
+            is_recent = time.monotonic() - task.worker.heard_at < 1.0
+            if is_recent and task.worker.activity.seeking_s > waiting.patience_s * crowding:
+                self._give_up_on_workers("workers cannot follow its loop")
+
+    def _give_up_on_workers(self, why: str) -> None:
+        """Answers for the workers, so that the leader goes serial at the first missing result."""
+        if self._iterations and self._numbers:
+            missing = [n for n, task in self._iterations.tasks.items() if task.result is None]
+            for number in [*missing, next(self._numbers)]:
+                self._tell_leader(messages.Proposal(Result(number, details=why)))
+        self._dismiss_workers()
+
+    def _dismiss_workers(self) -> None:
+        """Keeps their results, which the leader may still forward."""
+        self._numbers, self._workers.stats.workers = None, 0
+        if self._iterations:
+            self._iterations.stop_workers(0.0)
+
+    def _stop_workers(self, grace_s: float) -> None:
+        if self._iterations:
+            self._iterations.close(grace_s)
+        self._iterations = self._numbers = None

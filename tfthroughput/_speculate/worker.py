@@ -1,0 +1,137 @@
+"""A worker: runs the cursor for every loop iteration, and the payload for those in its tasks."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from tfthroughput._core.elements import Block
+from tfthroughput._exec.channel import Channel, Stopped
+from tfthroughput._exec.errors import summary_of
+from tfthroughput._exec.messages import Began, Replace, Result, Task
+from tfthroughput._exec.serialization import pack
+from tfthroughput._rewrite.emit import Region
+from tfthroughput._speculate.inspection import Inspection
+from tfthroughput._speculate.job import SourceJob, side_effects
+from tfthroughput._speculate.messages import Evidence
+from tfthroughput._speculate.runtime import CountedIteration, Iteration, is_refused_write, runtime
+from tfthroughput._state import snapshot
+from tfthroughput._state.walk import Uncheckable
+from tfthroughput._util.log import logger
+
+
+@dataclass(frozen=True)
+class WorkerJob(SourceJob):
+    """Each task is a loop iteration, by number."""
+
+    repeats = "cursor"
+
+    def run(self, channel: Channel) -> None:
+        _Worker(channel, self).run()
+
+
+class _OwnIteration(CountedIteration):
+    looks = True
+
+    def __init__(self, worker: "_Worker", task: Task, region: Region) -> None:
+        super().__init__(task.number, region)
+        self._worker, self._task = worker, task
+        self._guards = contextlib.ExitStack()
+        self._result = Result(task.number)
+
+    def open(self, variables: dict[str, Any], namespace: dict[str, Any]) -> bool:
+        if self._task.is_retry:
+            self._worker.channel.send(Began())
+        assert snapshot.memo
+        try:
+            snapshot.memo.is_hasty = True
+            self._inspection = Inspection(self._worker.rewrite, self.region, variables, namespace)
+        except Uncheckable as error:
+            self._result, self.looks = Result(self.number, details=str(error)), False
+            return False
+        finally:
+            snapshot.memo.is_hasty = False
+        self._inspection.seed(self.number)
+        self._guards.enter_context(self._inspection.guarding())
+        self._worker.channel.begin_work()
+        runtime.full = True
+        return True
+
+    def close(self, variables: dict[str, Any]) -> None:
+        self._guards.close()
+        inspection, region = self._inspection, self.region
+        if self.has_swallowed_error:
+            return
+        try:
+            after, reads = inspection.after(variables), inspection.reads()
+            memory = self._worker.channel.memory(self._task.address)
+            is_element = runtime.is_top and region.yielded in variables and self.jump is None
+            if is_element and region.yielded:
+                value = pack(Block.of(variables[region.yielded]), memory)
+            else:
+                outputs = {name: variables[name] for name in region.outputs if name in variables}
+                value = pack(outputs, memory, inspection.refer)
+            has_changed = not inspection.has_same_items(reads)
+        except Exception as error:  # Pickling runs the user's code.
+            why = f"what is loaded cannot be sent from a worker ({error})"
+            self._result = Result(self.number, details=why)
+        else:
+            evidence = Evidence(inspection.before, after, reads, has_changed, self.jump, is_element)
+            self._result = Result(self.number, value, evidence)
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        self._guards.close()
+        super().__exit__(kind, error, trace)
+        self._worker.payload_error = error
+        self._worker.answer(self._result)
+
+
+class _Worker:
+    def __init__(self, channel: Channel, job: WorkerJob) -> None:
+        assert job.rewrite
+        self.channel, self.rewrite, self._job = channel, job.rewrite, job
+        self.payload_error: BaseException | None = None
+        self._task: Task | None = None
+        self._count = 0
+
+    def run(self) -> None:
+        """Answers every task, with an empty result if it cannot do it."""
+        problem = None
+        try:
+            loaded, _ = self._job.load(self.channel)
+            runtime.reset(self._next_iteration, full=False)
+            self.channel.seeking_since = time.perf_counter()
+            for _ in self._job.elements(loaded):
+                pass
+        except Stopped:
+            raise
+        except BaseException as error:  # The leader meets it too, if it is the source's own.
+            logger.debug("A worker left the loop", exc_info=True)
+            problem = f"a worker could not follow the loop ({summary_of(error)})"
+            may_pass = error is self.payload_error or isinstance(error, OSError)
+            if is_refused_write(error):
+                problem = "loading writes to a large array, which later batches may use"
+            elif may_pass and not isinstance(error, NameError) and not side_effects().actions:
+                self.channel.send(Replace(problem))
+                while True:
+                    self.channel.receive()
+        while True:
+            self.channel.seeking_since = None
+            self.answer(Result((self._task or self.channel.receive()).number, details=problem))
+
+    def answer(self, result: Result) -> None:
+        self.channel.end_work()
+        self._task = None
+        self.channel.send(result)
+        self.channel.seeking_since = time.perf_counter()
+
+    def _next_iteration(self, index: int) -> Iteration:
+        number, self._count = self._count, self._count + 1
+        self.channel.seeking_since = None
+        self._task = self._task or self.channel.receive()
+        if number == self._task.number:
+            return _OwnIteration(self, self._task, self.rewrite.regions[index])
+        if self.channel.is_stopped:
+            raise Stopped
+        self.channel.seeking_since = time.perf_counter()
+        return CountedIteration(number, self.rewrite.regions[index])

@@ -1,0 +1,1 @@
+"""Puts a `Loader` behind `tf.data`."""
