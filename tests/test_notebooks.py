@@ -15,7 +15,7 @@ SHOWN = {
     "1-why-is-my-gpu-idle": [
         "-bound",  # Which verdict it is depends on the machine.
         "<svg",
-        "cell:",
+        "notebook cell",
         "image = ",
         "rewritten",
         "x as fast as",

@@ -8,7 +8,7 @@ import pytest
 from tests.gpu.fake_driver import fake_driver  # noqa: F401
 from tests.monitor.helpers import CLOCK
 from tfthroughput._core import activity
-from tfthroughput._monitor import frameworks, loop, session
+from tfthroughput._monitor import frameworks, loop, other_programs, repeated_calls, session
 from tfthroughput._monitor.clock import StepClock
 
 
@@ -42,6 +42,12 @@ def own_feeds(monkeypatch):
     monkeypatch.setattr(activity, "_feeds", weakref.WeakSet())
 
 
+@pytest.fixture(autouse=True)
+def no_other_programs(monkeypatch):
+    """The tests that run beside this one are not its subject."""
+    monkeypatch.setattr(other_programs.OtherPrograms, "read", lambda *_: (None, None))
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Has the monitor time steps on a clock that the test can move forward."""
@@ -49,3 +55,10 @@ def clock(monkeypatch):
         pytest.skip("this Keras may fetch inside its graph, where only real time can be read")
     monkeypatch.setattr(loop, "StepClock", lambda: StepClock(CLOCK.now))
     return CLOCK
+
+
+@pytest.fixture(autouse=True)
+def at_exit(monkeypatch):
+    """What would be run when the program ends."""
+    monkeypatch.setattr(repeated_calls, "at_exit", (actions := []).append)
+    return actions

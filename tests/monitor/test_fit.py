@@ -216,9 +216,10 @@ def test_a_long_validation_is_announced(model, monkeypatch):
 
     words = "Validating, which the progress bar does not show"
     lock, said = lock_until_said(words, monkeypatch)
-    options = {"validation_data": w.Indexed(0, 3), "callbacks": [Slow()]}
+    options = {"validation_data": (batch for batch in [(w.X, w.Y)] * 3), "callbacks": [Slow()]}
     fit(model, w.Indexed(0, 2), monitor=ThroughputMonitor(), **options)
     assert "".join(said).count(words) == 1
+    assert "give fit() validation_steps=" in "".join(said)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def test_lines_are_weighted_by_time_and_not_by_the_number_of_samples():
     for line, seconds, running in [(1, 0.1, False)] * 5 + [(2, 0.75, True)] * 2:
         seen = [stacks.Sighting(7, ("load.py", line), running)]
         profile.add_sample(seen, trainer=1, seconds=seconds, cpu_s=0, exact=True)
-    source = profile.read(Source(), 1.0, overlaps=False, has_states=True)
+    source = profile.read(Source(), 1.0, steps=9, overlaps=False, has_states=True)
     assert [line.line for line in source.hot_lines] == [2, 1]
     assert [line.share for line in source.hot_lines] == pytest.approx([0.75, 0.25])
     assert source.cpu_fraction == pytest.approx(0.75)

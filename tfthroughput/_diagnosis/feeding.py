@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
-from tfthroughput._diagnosis import words
-from tfthroughput._diagnosis.measurements import Measurements
+from tfthroughput._diagnosis import prediction, words
+from tfthroughput._diagnosis.measurements import Converter, Measurements
+from tfthroughput._diagnosis.pipeline import PIPELINE_RULES
+from tfthroughput._diagnosis.prediction import at_best
+from tfthroughput._diagnosis.stages import label, limiting_stage
 from tfthroughput._diagnosis.thresholds import Thresholds
 
 
@@ -13,93 +16,133 @@ class Advice:
     step_s: float | None = None
 
 
-def _source_cpu_s(run: Measurements) -> float:
-    """At least this much, even if other programs kept the source from a core."""
-    busy_s = min(run.source.busy_s or 0.0, run.times.per_step(run.times.total_s))
-    return busy_s * (run.source.cpu_fraction or 0.0)
+def _workers_that_fit(run: Measurements, limits: Thresholds) -> int:
+    if not run.source.memory_bytes or run.free_memory_bytes is None:
+        return limits.most_workers
+    return min(limits.most_workers, max(1, run.free_memory_bytes // run.source.memory_bytes))
 
 
-def _converted_step_s(run: Measurements, workers: int) -> float:
-    """The step time with the source on `workers` processes: the tightest of three limits."""
-    times, source = run.times, run.source
-    model_s = times.per_step(times.total_s - times.wait_s)
-    cores_s = max(run.cpu_s, _source_cpu_s(run)) / run.cores
-    workers_s = (source.busy_s or 0.0) / workers
-    return min(times.per_step(times.total_s), max(model_s, cores_s, workers_s))
-
-
-def _convert(run: Measurements, limits: Thresholds, what: str) -> Advice:
-    source, now_s = run.source, run.times.per_step(run.times.total_s)
-    if source.busy_s is None:
-        return Advice(f"Wrap {what} in to_tf_dataset(). {_at_best(run)}")
-    workers = limits.most_workers
-    if source.memory_bytes and run.free_memory_bytes is not None:
-        workers = min(workers, max(1, run.free_memory_bytes // source.memory_bytes))
-        needs = words.size(source.memory_bytes)
-        first = "Make the first line above do less."
-        if workers < max(2, min(run.cores, limits.few_workers)):
-            return Advice(
-                f"{first} More workers would exhaust RAM: each needs {needs}, and "
-                f"{words.size(run.free_memory_bytes)} is free. {_at_best(run)}"
-            )
-        waste = source.memory_bytes / (source.batch_bytes or source.memory_bytes)
-        if source.memory_bytes >= limits.large_loader_bytes and waste >= limits.wasteful_ratio:
-            return Advice(
-                f"{first} The loader goes through {waste:,.0f} times the data that it delivers. "
-                f"Each worker would need {needs}, and RAM has room for {workers}. {_at_best(run)}"
-            )
-    step_s = _converted_step_s(run, workers)
-    cores = "this one core" if run.cores == 1 else f"these {run.cores} cores"
-    if step_s > (1 - limits.minor_share) * now_s:
-        return Advice(
-            f"Make the lines above do less, or get more cores: on {cores}, workers would gain "
-            f"little. {_at_best(run)}",
-            step_s,
+def _memory_advice(run: Measurements, limits: Thresholds) -> str | None:
+    """What to do first, if the source needs too much memory to be run many times over."""
+    source, workers = run.source, _workers_that_fit(run, limits)
+    if not source.memory_bytes or run.free_memory_bytes is None:
+        return None
+    first, needs = "Make the first line above do less.", words.size(source.memory_bytes)
+    if workers < max(2, min(run.cores, limits.few_workers)):
+        free = words.size(run.free_memory_bytes)
+        return f"{first} More workers would exhaust RAM: each needs {needs}, and {free} is free."
+    waste = source.memory_bytes / (source.batch_bytes or source.memory_bytes)
+    if source.memory_bytes >= limits.large_loader_bytes and waste >= limits.wasteful_ratio:
+        return (
+            f"{first} The loader goes through {waste:,.0f} times the data that it delivers. "
+            f"Each worker would need {needs}, and RAM has room for {workers}."
         )
-    expect = f"On {cores}, expect about {words.duration(step_s)} a step."
-    return Advice(f"Wrap {what} in to_tf_dataset(). {expect}", step_s)
+    return None
 
 
-def _at_best(run: Measurements) -> str:
-    fed_s = run.times.per_step(run.times.total_s - run.times.wait_s)
-    return f"With no waiting, a step would take {words.duration(fed_s)}."
+def _spread(run: Measurements, limits: Thresholds, action: str) -> Advice:
+    """Advises `action`, which runs Python in workers, if that would help."""
+    if run.source.busy_s is None:
+        return Advice(f"{action}. {at_best(run)}")
+    if text := _memory_advice(run, limits):
+        return Advice(f"{text} {at_best(run)}")
+    step_s = prediction.step_s(run, run.source.busy_s / _workers_that_fit(run, limits))
+    if not prediction.is_a_gain(run, step_s):
+        text = f"Make the lines above do less, or get more cores: {prediction.no_gain(run)}."
+        return Advice(f"{text} {at_best(run)}", step_s)
+    # Only the converter can tell whether a source can be split.
+    return Advice(
+        f"{action}. {prediction.sentence(run, step_s)} If it says that the source cannot be split, "
+        "expect that only after the edit that it names.",
+        step_s,
+    )
+
+
+def _for_converted(run: Measurements, converter: Converter, limits: Thresholds) -> str:
+    source = run.source
+    if converter.strategy == "serial":
+        return " ".join(converter.reason.split()) or "The source runs in one piece."
+    if converter.busy_fraction is not None and converter.busy_fraction < 0.5:
+        return (
+            "The workers are mostly idle, so more would not help. Use longer passes, or see "
+            "in explain() whether the slow lines are cursor or tail, which workers don't share."
+        )
+    if source.cpu_fraction is not None and source.cpu_fraction < limits.cpu_source_fraction:
+        return (
+            "The workers are often off the CPU. Unless other programs hold the cores, that is "
+            "I/O: raise workers=, or use faster storage."
+        )
+    if converter.workers < run.cores - 1:
+        return f"Only {converter.workers} of {run.cores} cores have a worker: raise workers=."
+    cache = ", keep its fixed part with cache=," if source.is_finite else ","
+    return f"The cores are the limit. Make the source do less{cache} or get more cores."
+
+
+def _for_torch_loader(run: Measurements, workers: int, limits: Thresholds) -> str:
+    cpu_fraction = run.source.cpu_fraction
+    waits = cpu_fraction is not None and cpu_fraction < limits.cpu_source_fraction
+    wanted = min(max(run.cores, limits.parallel_reads * waits), _workers_that_fit(run, limits))
+    if workers >= wanted:
+        return (
+            f"The DataLoader has {words.counted(workers, 'worker')} already. Make its dataset do "
+            "less, or get more cores or faster storage."
+        )
+    text = f"Give the DataLoader num_workers={wanted} and persistent_workers=True."
+    if run.source.kind == "torch-iterable":
+        text += " Have its dataset split itself by get_worker_info(), or each worker repeats it."
+    return text
+
+
+def _for_pipeline(run: Measurements, limits: Thresholds) -> Advice:
+    for rule in PIPELINE_RULES:
+        if (found := rule(run, limits)) and found.severity == "problem":
+            if found.code == "python-in-pipeline" and (text := _memory_advice(run, limits)):
+                return Advice(f"{text} {at_best(run)}")
+            if found.code != "cache-after-random":
+                return Advice(found.fix, found.step_s)
+    if stage := limiting_stage(run, limits):
+        if "cache" in stage.downstream and run.epochs <= 1:
+            text = f"Nothing: {label(stage)} is filling a cache, which later epochs will read."
+        else:
+            text = f"Make {label(stage)} do less, or get more cores or faster storage."
+        return Advice(f"{text} {at_best(run)}")
+    action = "Wrap the dataset in tfthroughput.tune()"
+    if run.source.hot_lines:
+        return _spread(run, limits, action)
+    return Advice(
+        f"{action}, which gives its map() and interleave() calls num_parallel_calls, and check the "
+        f"storage. {at_best(run)}"
+    )
 
 
 def feeding_advice(run: Measurements, limits: Thresholds) -> Advice:
     """The next step for a run that waits for its data."""
     source = run.source
-    if converter := source.converter:
-        if converter.strategy == "serial":
-            text = " ".join(converter.reason.split()) or "The source runs in one piece."
-        elif converter.busy_fraction is not None and converter.busy_fraction < 0.5:
-            text = (
-                "The workers are mostly idle, so more would not help. Use longer passes, or see "
-                "in explain() whether the slow lines are cursor or tail, which workers don't share."
-            )
-        elif source.cpu_fraction is not None and source.cpu_fraction < limits.cpu_source_fraction:
-            text = (
-                "The workers are often off the CPU. Unless other programs hold the cores, that is "
-                "I/O: raise workers=, or use faster storage."
-            )
-        elif converter.workers < run.cores - 1:
-            text = f"Only {converter.workers} of {run.cores} cores have a worker: raise workers=."
-        else:
-            text = (
-                "The cores are the limit. Make the source do less, keep its fixed part with "
-                "cache=, or get more cores."
-            )
+    if source.converter:
+        text = _for_converted(run, source.converter, limits)
+    elif source.loader_workers is not None:
+        text = _for_torch_loader(run, source.loader_workers, limits)
     elif source.kind == "arrays":
         text = "Slicing and copying the arrays is slow. Keep them in RAM, and in a small dtype."
-    elif source.kind == "tf.data" and not source.hot_lines:
-        text = (
-            "Give each map() num_parallel_calls=tf.data.AUTOTUNE, cache() what is the same in "
-            "every epoch, and check the storage."
-        )
     elif source.kind == "tf.data":
-        what = "the Python that feeds the tf.data pipeline"
-        return _convert(run, limits, what)
+        return _for_pipeline(run, limits)
     else:
-        return _convert(
-            run, limits, "the generator" if source.kind == "generator" else "the source"
-        )
-    return Advice(f"{text} {_at_best(run)}")
+        what = "the generator" if source.kind == "generator" else "the source"
+        return _spread(run, limits, f"Wrap {what} in to_tf_dataset()")
+    return Advice(f"{text} {at_best(run)}")
+
+
+def validation_advice(validation: Measurements, limits: Thresholds) -> str:
+    """The next step for validation that waits for its data."""
+    source = validation.source
+    is_cached = any(stage.method == "cache" for stage in source.stages)
+    # An endless source, cut short by `validation_steps`, would never fill a cache.
+    if not source.is_finite or is_cached or source.kind == "arrays":
+        return feeding_advice(validation, limits).text
+    if source.converter:
+        return "Give its to_tf_dataset() cache=True, if it fits in memory."
+    if source.kind == "tf.data":
+        return "End its dataset with .cache(), if it fits in memory."
+    if source.loader_workers is not None:
+        return feeding_advice(validation, limits).text
+    return "Feed it through to_tf_dataset(..., cache=True)."

@@ -16,12 +16,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that was seen. A `problem` costs time or data; a `note` only explains."""
+    """Something that was seen. A `problem` costs time or data; a `note` only explains.
+
+    Attributes:
+        step_s: The step time to expect after the fix, if the fix states one.
+    """
 
     code: str
     message: str
     fix: str
     severity: str = "problem"
+    step_s: float | None = None
 
 
 def _expect(run: Measurements, saved_s: float) -> str:
@@ -52,7 +57,8 @@ def gpu_not_used(run: Measurements, limits: Thresholds) -> Finding | None:
 def no_gpu(run: Measurements, limits: Thresholds) -> Finding | None:
     if not run.gpu_cause or run.gpu_cause.card_present:
         return None
-    return Finding("no-gpu", run.gpu_cause.message, run.gpu_cause.fix, "note")
+    fix = "Training runs on the CPU. If there should be a GPU, run `tfthroughput doctor`."
+    return Finding("no-gpu", run.gpu_cause.message, fix, "note")
 
 
 def short_epoch(run: Measurements, limits: Thresholds) -> Finding | None:
@@ -174,6 +180,8 @@ def no_prefetch(run: Measurements, limits: Thresholds) -> Finding | None:
     action = "Wrap the source in to_tf_dataset(), which prefetches"
     if run.source.kind == "arrays":
         action = "Feed the arrays through a loader that prefetches"
+    elif run.source.loader_workers == 0:
+        action = f"Give the DataLoader num_workers={run.cores}, and its workers will load ahead"
     elif run.source.kind == "tf.data":
         action = "End the pipeline with .prefetch(tf.data.AUTOTUNE)"
     return Finding(

@@ -1,14 +1,17 @@
 """Turns measurements into a verdict, its evidence and the next step."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from tfthroughput._diagnosis import words
-from tfthroughput._diagnosis.feeding import Advice, feeding_advice
+from tfthroughput._diagnosis import prediction, words
+from tfthroughput._diagnosis.circumstances import CIRCUMSTANCE_RULES
+from tfthroughput._diagnosis.feeding import Advice, feeding_advice, validation_advice
 from tfthroughput._diagnosis.findings import RULES, Finding
 from tfthroughput._diagnosis.measurements import Measurements, Times
+from tfthroughput._diagnosis.pipeline import PIPELINE_RULES
 from tfthroughput._diagnosis.report import SCHEMA, Report
+from tfthroughput._diagnosis.stages import stage_rows
 from tfthroughput._diagnosis.thresholds import Thresholds
 
 _LIMITS = Thresholds()
@@ -16,8 +19,12 @@ Problems = Mapping[str, Finding]
 
 
 def _waits(run: Measurements, share: float, limits: Thresholds) -> bool:
-    times = run.times
-    return times.share(times.wait_s) >= share and times.per_step(times.wait_s) >= limits.noise_s
+    return run.waits(share, limits.noise_s)
+
+
+def _is_brief_call(run: Measurements) -> bool:
+    """Whether it is a whole `evaluate` or `predict`, which cannot be asked to run for longer."""
+    return run.is_finished and run.mode in ("evaluate", "predict") and run.steps > 0
 
 
 def _validation_share(run: Measurements) -> float:
@@ -59,6 +66,9 @@ def _summary(run: Measurements, verdict: str, problems: Problems, limits: Thresh
     step = words.duration(times.per_step(times.total_s))
     model = "The loop's body" if run.mode == "watch" else "The model"
     needs = f"{model} needs {words.duration(times.per_step(times.compute_s))}."
+    if verdict == "too-short" and _is_brief_call(run):
+        length = words.duration(times.total_s + run.warmup_s)
+        return f"{run.mode}() took {length} for {words.counted(run.steps, 'step')}."
     if verdict == "too-short":
         return f"Too short to judge: {words.counted(times.steps, 'step')} after warm-up."
     if verdict == "unknown":
@@ -98,9 +108,11 @@ def _next_step(run: Measurements, verdict: str, problems: Problems, limits: Thre
         text = "Validate less often (validation_freq=) or on less data (validation_steps=)."
         if _waits(run.validation, limits.bound_share, limits):
             share = run.validation.times.share(run.validation.times.wait_s)
+            machine = ("cores", "free_cores", "free_memory_bytes")
+            validation = replace(run.validation, **{name: getattr(run, name) for name in machine})
             text = (
-                f"Validation waits for data {share:.0%} of its time: feed it through "
-                f"to_tf_dataset(..., cache=True). Or {text[0].lower()}{text[1:]}"
+                f"Validation waits for data {share:.0%} of its time. "
+                f"{validation_advice(validation, limits)} Or {text[0].lower()}{text[1:]}"
             )
         gain = 1 / max(0.01, 1 - _validation_share(run))
         return Advice(f"{text} Epochs would be up to {gain:.1f}x as fast.")
@@ -109,7 +121,10 @@ def _next_step(run: Measurements, verdict: str, problems: Problems, limits: Thre
             "Use longer epochs or larger batches, so that fixed costs are paid less often."
         )
     if problems:
-        return Advice(next(iter(problems.values())).fix)
+        first = next(iter(problems.values()))
+        return Advice(first.fix, first.step_s)
+    if verdict == "too-short" and _is_brief_call(run):
+        return Advice("Nothing. To see how its time splits, give it more batches.")
     if verdict == "too-short":
         return Advice(f"Run at least {4 * limits.enough_steps} steps.")
     if verdict == "unknown":
@@ -156,7 +171,9 @@ def _timeline(run: Measurements) -> list[dict[str, Any]]:
 
 def diagnose(run: Measurements, limits: Thresholds = _LIMITS) -> Report:
     """The report on a run."""
-    findings = [finding for rule in RULES if (finding := rule(run, limits))]
+    rules = (*RULES, *PIPELINE_RULES, *CIRCUMSTANCE_RULES)
+    findings = [finding for rule in rules if (finding := rule(run, limits))]
+    findings.sort(key=lambda finding: finding.severity != "problem")
     problems = {f.code: f for f in findings if f.severity == "problem"}
     verdict = _verdict(run, problems, limits)
     advice = _next_step(run, verdict, problems, limits)
@@ -183,6 +200,8 @@ def diagnose(run: Measurements, limits: Thresholds = _LIMITS) -> Report:
             "measured_steps": times.steps,
             "step_ms": figures.get("step_ms"),
             "expected_step_ms": advice.step_s and 1000 * advice.step_s,
+            "expected_step_range_ms": advice.step_s
+            and [1000 * seconds for seconds in prediction.step_range_s(advice.step_s)],
             "samples_per_second": figures.get("samples_per_second"),
             "data_wait_fraction": fraction(times.wait_s),
             "compute_fraction": fraction(times.compute_s),
@@ -190,7 +209,11 @@ def diagnose(run: Measurements, limits: Thresholds = _LIMITS) -> Report:
             "overhead_fraction": fraction(times.overhead_s),
             "validation_s": run.validation_s,
             "warmup_s": run.warmup_s,
-            "findings": [asdict(finding) for finding in findings],
+            "findings": [
+                {key: getattr(finding, key) for key in ("code", "message", "fix", "severity")}
+                for finding in findings
+            ],
+            "stages": stage_rows(fed, limits),
             "hot_lines": [asdict(line) for line in source.hot_lines] if starved else [],
             "source_cpu_fraction": source.cpu_fraction if starved else None,
             "source_memory_bytes": source.memory_bytes if starved else None,

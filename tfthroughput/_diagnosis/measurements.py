@@ -78,15 +78,59 @@ class Converter:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """One call in a `tf.data` pipeline.
+
+    Attributes:
+        name: As a report shows it, such as `map(decode)`.
+        method: The call alone, such as `map`.
+        length: How many elements it gives in a pass.
+        asks_parallel: Whether the user asked for parallel calls; `is_autotuned`, for any number.
+        is_from_a_helper: Whether a library made the call for the user.
+        is_random: Whether it is known to give other values, or another order, on each pass.
+        upstream: How many of the stages just before it feed it.
+        downstream: The methods of the stages that it feeds.
+        elements, total_s: What it has done in the whole run, without its upstream.
+        element_s: Its own time for one element.
+        batch_s: Its own time for one batch of the run, divided by its parallelism.
+    """
+
+    name: str
+    method: str
+    file: str | None = None
+    line: int | None = None
+    length: int | None = None
+    asks_parallel: bool = False
+    is_autotuned: bool = False
+    is_from_a_helper: bool = False
+    runs_python: bool = False
+    is_random: bool = False
+    holds_state: bool = False
+    buffer_size: int | None = None
+    cycle_length: int | None = None
+    upstream: int = 0
+    downstream: tuple[str, ...] = ()
+    parallelism: int | None = None
+    elements: int = 0
+    total_s: float = 0.0
+    element_s: float | None = None
+    element_bytes: int | None = None
+    batch_s: float | None = None
+
+
+@dataclass(frozen=True)
 class Source:
     """Where the batches came from.
 
     Attributes:
-        kind: `arrays`, `generator`, `indexed` or `tf.data`.
+        kind: `arrays`, `generator`, `indexed`, `tf.data`, `torch` or `torch-iterable`.
         prefetches: Whether the next batch is made while the model works on this one.
         busy_s: Time that the user's code takes to make one batch.
         cpu_fraction: The share of `busy_s` that wanted a core; the rest is I/O.
         memory_bytes: What making a batch takes at its peak.
+        is_finite: Whether it is known to end, so that a cache of it would fill.
+        loader_workers: The `num_workers` of a PyTorch `DataLoader`.
+        stages: Those of a `tf.data` pipeline, in order.
     """
 
     kind: str | None = None
@@ -97,6 +141,9 @@ class Source:
     memory_bytes: int | None = None
     batch_bytes: int | None = None
     converter: Converter | None = None
+    is_finite: bool = False
+    loader_workers: int | None = None
+    stages: tuple[Stage, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -117,6 +164,15 @@ class ShortEpoch:
     steps: int
     expected: int
     asked: bool
+
+
+@dataclass(frozen=True)
+class Stall:
+    """One step that took longer than all the others together: in data wait, or else overhead."""
+
+    step: int
+    seconds: float
+    is_wait: bool
 
 
 @dataclass(frozen=True)
@@ -153,6 +209,12 @@ class Measurements:
         validation_s: All the time in them, their warm-up included.
         gpu_cause: Why the model is not on a GPU.
         gpu_unavailable: Why there are no GPU figures.
+        other_cores: How many cores other programs have kept busy.
+        free_cores: How many of `cores` this run could get beside them.
+        iterators: How many times the data has been started afresh.
+        slow_first_epoch: The first epoch, if it waited far more than the rest and is left out.
+        repeats: How many calls in a row, this one included, have come from the same loop.
+        is_finished: Whether the call has run to its end.
     """
 
     mode: str = "fit"
@@ -175,3 +237,16 @@ class Measurements:
     gpu_unavailable: str | None = None
     cores: int = 1
     free_memory_bytes: int | None = None
+    other_cores: float | None = None
+    free_cores: float | None = None
+    epochs_planned: int = 1
+    iterators: int = 1
+    stall: Stall | None = None
+    slow_first_epoch: Times | None = None
+    repeats: int = 1
+    is_finished: bool = False
+
+    def waits(self, share: float, noise_s: float) -> bool:
+        """Whether data wait is at least `share` of a step, and more than noise."""
+        times = self.times
+        return times.share(times.wait_s) >= share and times.per_step(times.wait_s) >= noise_s

@@ -29,8 +29,17 @@ _FORMAT: dict[str, Any] = {
     **dict.fromkeys(("source_cpu_fraction", "source_memory_bytes", "batch_bytes"), _NUMBER),
     **dict.fromkeys(("on_accelerator", "asynchronous"), _FLAG),
     "gpus_unavailable": _TEXT,
+    "expected_step_range_ms": (list, type(None)),
     "findings": [{"code": str, "message": str, "fix": str, "severity": _TEXT}],
     "hot_lines": [{"file": str, "line": int, "share": (int, float), "source": str}],
+    "stages": [
+        {
+            "name": str,
+            "file": _TEXT,
+            "is_limiting": _FLAG,
+            **dict.fromkeys(("line", "share", "ms_per_element", "parallelism"), _NUMBER),
+        }
+    ],
     "converter": {"strategy": str, "workers": int, "busy_fraction": _NUMBER},
     "gpus": [
         {

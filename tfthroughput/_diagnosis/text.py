@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfthroughput._diagnosis import words
-from tfthroughput._util.usercode import short_name
+from tfthroughput._util.usercode import place
 
 _WIDTH = 100
 _HOT_LINES = 3
+_STAGES = 3
+_LEAST_STAGE_SHARE = 0.05
 _CARDS = 2
 _FINDINGS = 4
 
@@ -33,8 +35,21 @@ def other_findings(report: Data) -> list[tuple[str, str]]:
     ]
 
 
-def place(file: str, line: int) -> str:
-    return f"{short_name(file)}:{line}"
+def slow_stages(report: Data) -> Iterator[str]:
+    """The stages that take most of a pipeline's time, in order, if one of them limits the run."""
+    if report["converter"] or not any(stage["is_limiting"] for stage in report["stages"]):
+        return
+    largest = sorted(report["stages"], key=lambda stage: -(stage["share"] or 0))[:_STAGES]
+    for stage in report["stages"]:
+        if stage in largest and (stage["share"] or 0) >= _LEAST_STAGE_SHARE:
+            parts = [stage["name"]]
+            if stage["file"] and stage["line"]:
+                parts[0] += f" at {place(stage['file'], stage['line'])}"
+            if (ms := stage["ms_per_element"]) is not None:
+                parts.append(f"{words.duration(ms / 1000)} an element")
+            if stage["parallelism"]:
+                parts.append(f"{stage['parallelism']} at a time")
+            yield f"{stage['share']:.0%} of the pipeline: {', '.join(parts)}."
 
 
 def describe_card(card: Data) -> str:
@@ -77,6 +92,7 @@ def _figures(report: Data) -> Iterator[str]:
 
 def evidence(report: Data) -> Iterator[str]:
     """The sentences between the hot lines and the findings."""
+    yield from slow_stages(report)
     if source := " ".join(_source(report)):
         yield source
     names = ("data_wait", "compute", "callback", "overhead")

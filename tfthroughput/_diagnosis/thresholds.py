@@ -22,6 +22,17 @@ class Thresholds:
     compile_share: float = 0.2
     cpu_source_fraction: float = 0.6
 
+    explained_share: float = 0.25  # Of the wait, for a pipeline's stages to be blamed for it.
+    hand_over_s: float = 0.00002  # For an element to pass from one stage to the next.
+    cheap_element_s: float = 0.0002
+    parallel_reads: int = 8
+    fill_s: float = 1.0  # A shuffle buffer's fills, together.
+    long_fill_s: float = 20.0  # From here one fill is named, however long the run.
+
+    shared_cores_fraction: float = 0.7
+    long_stall_s: float = 10.0  # A single wait that is a problem, and not only a note.
+    repeated_calls: int = 10
+
     trend_steps: int = 40
     slowdown_ratio: float = 1.5
     memory_growth_bytes: int = 128 * 2**20

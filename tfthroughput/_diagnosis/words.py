@@ -7,7 +7,7 @@ def duration(seconds: float) -> str:
     if seconds >= 10:
         return f"{seconds:.0f} s"
     ms = seconds * 1000
-    return f"{ms:.0f} ms" if ms >= 9.95 else f"{ms:.1f} ms"
+    return f"{ms:.{0 if ms >= 9.95 else 2 if 0 < ms < 0.1 else 1}f} ms"
 
 
 def size(count: float) -> str:

@@ -28,6 +28,8 @@ HOOKS = {"fit": "train", "evaluate": "test", "predict": "predict"}
 _FETCH_FLOOR_S = 0.0007
 # What it costs Keras to make a new iterator.
 _EPOCH_FLOOR_S = 0.05
+# Past this, starting a `tf.data` pass has waited for the source to finish a batch of the last one.
+_DATASET_FLOOR_S = 1.0
 # Under the other strategies, batches are fetched by processes that we cannot see.
 _STRATEGIES = (
     "_DefaultDistribution",
@@ -36,6 +38,7 @@ _STRATEGIES = (
     "CollectiveAllReduce",
     "MultiWorker",
 )
+_DATASET_ADAPTERS = ("TFDatasetAdapter", "DatasetAdapter")
 _KINDS = {
     "Array": "arrays",
     "TensorLike": "arrays",
@@ -77,8 +80,10 @@ def steps_asked(epochs: Any) -> int | None:
 
 def _describe_source(adapter: Any) -> Source:
     name = type(adapter).__name__
-    if name in ("TFDatasetAdapter", "DatasetAdapter"):
+    if name in _DATASET_ADAPTERS:
         return frameworks.describe_dataset(adapter._dataset)
+    if name == "TorchDataLoaderAdapter":
+        return frameworks.describe_torch_loader(adapter._dataloader)
     return Source(next((kind for word, kind in _KINDS.items() if word in name), None))
 
 
@@ -173,6 +178,11 @@ class Attachment:
             return
         adapter: Any = getattr(epochs, "data_adapter", getattr(epochs, "_adapter", None))
         loop.source = _describe_source(adapter)
+        # Without a number of steps, a pass that has ended has run the source to its end.
+        loop.runs_to_the_end = steps_asked(epochs) is None
+        loop.has_length = getattr(adapter, "num_batches", None) is not None
+        if type(adapter).__name__ in _DATASET_ADAPTERS:
+            loop.stages.follow(adapter._dataset)
         loop.wait_for_device = frameworks.read_result
         loop.blocking = versions.waits_for_each_step(self._callbacks, hook)
         loop.compiles_shapes = frameworks.compiles_each_shape(self._model)
@@ -191,7 +201,9 @@ class Attachment:
         session = self._session
         # Making a `tf.data` iterator can take seconds under a strategy, and loads nothing.
         has_hooks = self._backend != "tensorflow" or loop.source.kind == "indexed"
-        floor_s = _EPOCH_FLOOR_S if has_hooks else math.inf
+        strategy = type(getattr(self._model, "distribute_strategy", None)).__name__
+        is_alone = strategy.startswith("_DefaultDistribution")
+        floor_s = _EPOCH_FLOOR_S if has_hooks else _DATASET_FLOOR_S if is_alone else math.inf
 
         def timed(*args: Any, **kwargs: Any) -> Iterator[tuple]:
             turns, plain, wrapped = enumerate_(*args, **kwargs), None, None
@@ -201,6 +213,7 @@ class Attachment:
                 *numbers, iterator = turn
                 if iterator is not plain:
                     plain, wrapped = iterator, session.guard(wrap, iterator)
+                    session.guard(loop.stages.iterator_begins, iterator)
                 yield (*numbers, iterator if wrapped is None else wrapped)
             session.guard(loop.pass_ends)
 

@@ -155,6 +155,7 @@ class ThroughputMonitor(_Callback):
             )
         if self._leads:
             session.mid_line = (self.params or {}).get("verbose") in (1, "auto")
+            session.epochs_planned = (self.params or {}).get("epochs") or 1
             session.open(call.frame)
             if call.epochs is None:
                 session.loop.split = False
@@ -281,10 +282,11 @@ class GpuMonitor(_Callback):
                 folder = LogFolder(run_folder(self._log_dir, "fit", host), first)
             began = time.monotonic()
             while sampler.latest():
+                is_last = stop.is_set()  # Read first, so that the last step is always logged.
                 if folder:
                     scalars = (reading.scalars().items() for reading in sampler.latest())
                     folder.scalars(self._step, {tag: v for items in scalars for tag, v in items})
-                if stop.is_set() or (anchor and not stacks.is_on_stack(anchor, trainer)):
+                if is_last or (anchor and not stacks.is_on_stack(anchor, trainer)):
                     break
                 stop.wait(min(5.0, max(self._INTERVAL_S, (time.monotonic() - began) / 100)))
         finally:

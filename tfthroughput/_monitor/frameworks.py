@@ -174,11 +174,19 @@ def describe_dataset(dataset: Any) -> Source:
     return Source("tf.data")
 
 
+def describe_torch_loader(loader: Any) -> Source:
+    is_iterable = isinstance(loader.dataset, sys.modules["torch"].utils.data.IterableDataset)
+    return Source("torch-iterable" if is_iterable else "torch", loader_workers=loader.num_workers)
+
+
 def describe_source(source: Any) -> Source:
     """What can be told from the object that a hand-written loop goes over."""
     tf = sys.modules.get("tensorflow")
     if tf and isinstance(source, tf.data.Dataset):
         return describe_dataset(source)
+    torch_data = sys.modules.get("torch.utils.data")
+    if torch_data and isinstance(source, torch_data.DataLoader):
+        return describe_torch_loader(source)
     if type(source).__module__.startswith("tensorflow."):
         return Source("tf.data")
     return Source("generator" if hasattr(source, "gi_code") else None)

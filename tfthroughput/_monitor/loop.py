@@ -12,7 +12,9 @@ from tfthroughput._diagnosis.measurements import Measurements, ShortEpoch, Sourc
 from tfthroughput._monitor import batches, gil
 from tfthroughput._monitor.batches import Batch
 from tfthroughput._monitor.clock import COMPUTE, OVERHEAD, WAIT, StepClock, time_lost
+from tfthroughput._monitor.exceptional_steps import ExceptionalSteps
 from tfthroughput._monitor.source_profile import SourceProfile
+from tfthroughput._monitor.stage_profile import StageProfile
 from tfthroughput._monitor.step_statistics import Step, StepStatistics
 from tfthroughput._util.log import logger, tolerating
 
@@ -83,6 +85,8 @@ class Loop:
 
     Attributes:
         source: What is known of the source before it has been watched.
+        runs_to_the_end: Whether a pass lasts until the source ends, for want of a number of steps.
+        has_length: Whether the source says how many batches it has.
         split: Whether the fetches can be seen. If not, only the length of a step is known.
         graph_fetches: If the model's call fetches from inside a graph, gives its latest fetches.
         most_backlog: How many calls may wait for `catch_up`.
@@ -97,7 +101,9 @@ class Loop:
         self.clock = clock or StepClock()
         self.statistics = StepStatistics()
         self.profile = SourceProfile()
+        self.stages = StageProfile()
         self.source = Source()
+        self.runs_to_the_end = self.has_length = False
         self.split = True
         self.graph_fetches: Callable[[], Sequence[GraphFetch]] | None = None
         self.most_backlog = 256
@@ -111,13 +117,14 @@ class Loop:
         self.calls = 0
         self.epochs = 0
         self.step_began = self.clock.now()
+        self._exceptional = ExceptionalSteps()
         self._batches: list[Batch] = []
         self._fetches: list[tuple[float, float]] = []
         self._batch_bytes: int | None = None
         self._gaps = _gaps()
         self._to_calibration = 0
         self._hurry = gil.Hurry()
-        self._running = False
+        self._running = self._has_ended = False
         self._unread: list[Any] = []
         self._backlog: deque[_Record] = deque()
         self._entering = threading.Lock()
@@ -216,6 +223,7 @@ class Loop:
         if not self.calls:
             self.catch_up()
             self.profile.end_warmup()
+            self.stages.mark("warm-up")
         elif len(self._backlog) >= self.most_backlog:
             self.catch_up()
         self.calls += 1
@@ -248,6 +256,8 @@ class Loop:
             held = self.profile.holds_gil
             self.statistics.contention.add(times, hurried=record.hurried, gil_is_held=held)
         self.statistics.add(step, got[-1].shapes if got else (), compiles=record.compiles)
+        corrected = step._replace(times=self.statistics.contention.corrected(times))
+        self._exceptional.add(corrected, is_first=first, in_first_epoch=self.epochs <= 1)
         if got:
             self._batch_bytes = max(self._batch_bytes or 0, got[0].bytes or 0) or None
         if not first:
@@ -279,12 +289,15 @@ class Loop:
 
     def pass_ends(self) -> None:
         """What comes between epochs happens too seldom to be calibrated, so it is hurried."""
+        self._has_ended = True
         self.drain()
         self._hurry_if(self.statistics.contention.found)
 
     def epoch_begins(self) -> None:
-        self.epochs += 1
         self._epoch_began = self.steps
+        self.epochs += 1
+        if self.epochs == 2:
+            self.stages.mark("first epoch")
 
     def epoch_ends(self, epoch: int, asked: int | None, skipped: int) -> None:
         """Checks the length of an epoch, which began at step `skipped`, against what was asked."""
@@ -307,7 +320,9 @@ class Loop:
         self.drain()
         self.clock.take_overhead()  # Tidying up is no part of a step.
         if self.steps and self.split:
-            self.statistics.add(self._step(self.clock.take(), 0, (), self.memory_bytes))
+            rest = self._step(self.clock.take(), 0, (), self.memory_bytes)
+            self.statistics.add(rest)
+            self._exceptional.add(rest, is_first=False, in_first_epoch=self.epochs <= 1)
         self.abandon()
 
     def relax(self) -> None:
@@ -326,18 +341,25 @@ class Loop:
 
     def measurements(self) -> Measurements:
         self.catch_up()
-        fields = self.statistics.read()
-        times = fields["times"]
-        step_s = times.per_step(times.total_s)
+        run = self._exceptional.set_apart(Measurements(**self.statistics.read()))
+        step_s = run.times.per_step(run.times.total_s)
+        stages = self.stages.read("first epoch" if run.slow_first_epoch else "warm-up")
         source = self.profile.read(
-            dataclasses.replace(self.source, batch_bytes=self._batch_bytes),
+            dataclasses.replace(
+                self.source,
+                batch_bytes=self._batch_bytes,
+                stages=stages,
+                is_finite=self.runs_to_the_end and (self.has_length or self._has_ended),
+            ),
             step_s,
+            steps=run.steps,
             overlaps=self.clock.runs_ahead,
             has_states=sys.platform == "linux",
         )
-        return Measurements(
-            **fields,
+        return dataclasses.replace(
+            run,
             epochs=self.epochs,
+            iterators=self.stages.iterators,
             split=self.split,
             short_epoch=self._short_epoch,
             source=source,

@@ -9,12 +9,13 @@ from types import FrameType
 
 import psutil
 
-from tfthroughput._diagnosis import text, words
+from tfthroughput._diagnosis import words
 from tfthroughput._monitor import gil
 from tfthroughput._monitor.clock import COMPUTE, WAIT
 from tfthroughput._monitor.loop import Loop
 from tfthroughput._monitor.source_profile import source_text
 from tfthroughput._monitor.stacks import Line, Stacks
+from tfthroughput._util.usercode import place
 
 STALL_S = 10.0
 _SHORTEST_INTERVAL_S = 0.016
@@ -138,5 +139,5 @@ class Sampler:
         if phase != WAIT:
             message = f"The source has been at work for {length} of this step."
         if line := self.source_line(loop):
-            message += f" It is at {text.place(*line)}  {source_text(line)}"
+            message += f" It is at {place(*line)}  {source_text(line)}"
         return words.printable(message.rstrip())

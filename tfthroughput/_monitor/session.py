@@ -16,8 +16,9 @@ from tfthroughput._diagnosis.judge import rates
 from tfthroughput._diagnosis.measurements import Setup
 from tfthroughput._events import SLOWEST_TAG
 from tfthroughput._events.status import Status
-from tfthroughput._monitor import frameworks, sampler, stacks
+from tfthroughput._monitor import frameworks, repeated_calls, sampler, stacks
 from tfthroughput._monitor.loop import Loop
+from tfthroughput._monitor.other_programs import OtherPrograms
 from tfthroughput._monitor.outputs import Console, LogFolder, report_failure, run_folder
 from tfthroughput._monitor.profiler import Profiler
 from tfthroughput._monitor.run_status import current_status
@@ -26,6 +27,8 @@ from tfthroughput._util.log import tolerating
 
 FIRST_REPORT_S = 2.0
 ALL_CLEAR_S = 15.0
+_LONG_CALL_S = 60.0  # A call that takes this long gets its report even in a loop.
+_SAVE_INTERVAL_S = 2.0
 _POLL_S = 0.5
 _PATIENCE_S = 5.0
 
@@ -51,6 +54,7 @@ class Session:
         self.console: Console | None = None
         self.profiler: Profiler | None = None
         self.mid_line = False
+        self.epochs_planned = 1
         self.failed = self.completed = False
         self.on_close: list[Callable[[], None]] = []
         self.trainer = threading.get_ident()
@@ -61,6 +65,8 @@ class Session:
         self._logged_steps = 0
         self._setup: Setup | None = None
         self._gpu = gpu.GpuSampler()
+        self._others = OtherPrograms()
+        self._calls: repeated_calls.RepeatedCalls | None = None
         self._warmup_cards: tuple[gpu.CardSummary, ...] = ()
         self._cause: gpu.Cause | None = None
         self._cause_finder: threading.Thread | None = None
@@ -70,6 +76,7 @@ class Session:
         self._pid = os.getpid()
         self._final: Report | None = None
         self._said: set[str] = set()
+        self._opened_at = time.perf_counter()
         self._warm_at = self._check_at = 0.0
         self._validation_s = self._validation_began = 0.0
         self._validation_step = 0
@@ -105,6 +112,8 @@ class Session:
     def open(self, anchor: FrameType | None = None) -> None:
         self.trainer, self._anchor, self._final = threading.get_ident(), anchor, None
         self.completed = self.mode == "watch"  # Its loop may be left at any step.
+        if anchor and (calls := repeated_calls.count_call(self.mode, anchor)):
+            self._calls, self._said = calls, calls.said
         self._logged_steps = self.loop.steps
         self._warmup_cards = self._gpu.summary()
         self._gpu.start()
@@ -123,19 +132,26 @@ class Session:
     def _sample_until(self, stop: threading.Event) -> None:
         watcher = sampler.Sampler(self.trainer, self._anchor, stop)
         began = time.perf_counter()
-        poll_at, save_at = began, began + FIRST_REPORT_S
+        poll_at, save_at, saved_steps = began, began + FIRST_REPORT_S, None
         try:
             while not stop.is_set() and watcher.anchored:
                 watcher.sample(loop := self.active)
                 if (message := watcher.stall(loop) or self._validation_notice()) and self.console:
                     self.console.say(message, mid_line=self.mid_line)
+                if loop.starved() and not stop.is_set():
+                    loop.stages.poll(_POLL_S / 5)
                 if (now := time.perf_counter()) >= poll_at and not stop.is_set():
                     poll_at = now + (_POLL_S if loop.calls > 10 else _POLL_S / 5)
                     self.active.profile.poll_feeds()
+                    self.active.stages.poll(_POLL_S / 5)
+                    self._others.poll()
                     self._plot()
                     self._log_progress(watcher.source_line(self.active))
-                    if now >= save_at and self._folders:
-                        save_at = now + min(60.0, max(FIRST_REPORT_S, (now - began) / 10))
+                    # A run that is killed leaves its last report, which should not be far behind.
+                    is_behind = saved_steps is not None and self.loop.steps > 2 * saved_steps
+                    if (now >= save_at or is_behind) and self._folders:
+                        saved_steps = self.loop.steps
+                        save_at = now + min(60.0, max(_SAVE_INTERVAL_S, (now - began) / 10))
                         self._save(self._diagnose())
         finally:
             watcher.close()
@@ -147,7 +163,10 @@ class Session:
             return None
         self._said.add("validating")
         steps = words.counted(self.active.steps - self._validation_step, "step")
-        return f"Validating, which the progress bar does not show: {steps} in {length_s:.0f} s."
+        text = f"Validating, which the progress bar does not show: {steps} in {length_s:.0f} s."
+        if self.active.runs_to_the_end and not self.active.has_length and self.active.epochs == 1:
+            text += " If the validation data is endless, so is this: give fit() validation_steps=."
+        return text
 
     def _plot(self) -> None:
         intervals = self.loop.statistics.intervals
@@ -237,9 +256,17 @@ class Session:
     def sign_off(self, *, mid_line: bool, again: bool = True) -> None:
         """Prints the last report; unless `again`, only if it has something new to say."""
         if self._final:
-            self.guard(self._announce, self._final, mid_line, again)
+            self.guard(self._say_last, self._final, mid_line, again)
         if profiler := self.profiler:
             self.guard(lambda: profiler.explain_absence(self.loop.steps))
+
+    def _say_last(self, report: Report, mid_line: bool, again: bool) -> None:
+        calls, is_brief = self._calls, time.perf_counter() - self._opened_at < _LONG_CALL_S
+        if calls and calls.count > 1 and is_brief and _news(report) <= self._said:
+            if self.console:
+                calls.went_unprinted(self.console)
+        else:
+            self._announce(report, mid_line, again)
 
     def _announce(self, report: Report, mid_line: bool, again: bool) -> None:
         news = _news(report)
@@ -254,6 +281,7 @@ class Session:
         ready_s = loop.clock.take_overhead()
         loop.pause()
         self.validation = self.validation or Loop()
+        self.validation.epoch_begins()
         self.validation.resume()
         self._validation_began = time.perf_counter() - ready_s
         self._validation_step = self.validation.steps
@@ -267,7 +295,9 @@ class Session:
             self.loop.resume()
             self.active, self._gpu.paused = self.loop, False
 
-    def _diagnose(self) -> Report:
+    def _diagnose(self, is_finished: bool = False) -> Report:
+        cores = machine.usable_cores()
+        other_cores, free_cores = self._others.read(cores)
         cards = self._gpu.summary()
         if not any(card.samples for card in cards):  # The run was shorter than one interval.
             cards = self._warmup_cards or cards
@@ -281,7 +311,12 @@ class Session:
                 gpus=cards,
                 gpu_cause=self._cause,
                 gpu_unavailable=self._gpu.unavailable,
-                cores=machine.usable_cores(),
+                cores=cores,
+                other_cores=other_cores,
+                free_cores=free_cores,
+                epochs_planned=self.epochs_planned,
+                repeats=self._calls.count if self._calls else 1,
+                is_finished=is_finished,
                 free_memory_bytes=machine.free_memory_bytes(),
             )
         )
@@ -317,6 +352,8 @@ class Session:
     def _release(self) -> None:
         """Gives back all that the session holds. No failure keeps back the rest, or gets out."""
         actions = [self._gpu.stop, *reversed(self.on_close), self.active.relax]
+        loops = [self.loop, self.validation] if self.mode != "watch" else []
+        actions += [loop.stages.release for loop in loops if loop]
         actions += [self.profiler.stop] if self.profiler else []
         actions += [self._log_end, *(folder.close for folder in self._folders)]
         self.on_close = []
@@ -332,10 +369,15 @@ class Session:
         self.loop.statistics.settle()
         if self._cause_finder:
             self._cause_finder.join(_PATIENCE_S)
-        self._final = self._diagnose()
+        self._final = self._diagnose(is_finished=self.completed)
         self.open_logs()
         self._plot()
         self._save(self._final)
+        if self._calls:
+            self._calls.ended(self._final)
+            for folder in self._folders if self.mode == "fit" else ():
+                with tolerating("keep this call's report", OSError):
+                    repeated_calls.save_call(folder.path, self._final)
 
 
 def _news(report: Report) -> set[str]:

@@ -6,15 +6,17 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tfthroughput._core import activity
-from tfthroughput._diagnosis.measurements import Converter, HotLine, Source
+from tfthroughput._core.dataset_graph import CONVERTED
+from tfthroughput._diagnosis.measurements import Converter, HotLine, Source, Stage
 from tfthroughput._monitor.stacks import Line, Sighting
 
 _HOT_LINES = 8
 _LEAST_SHARE = 0.02
 _LEAST_SAMPLES = 3
+_MORE_THAN_A_BUFFER = 8
 _NOTABLE_BYTES = 32 * 2**20
 
 
@@ -35,10 +37,43 @@ def _hot_lines(seconds: Counter[Line]) -> tuple[HotLine, ...]:
 class _FeedWork:
     status: activity.FeedStatus
     elements: int = 0
+    warmup_elements: int = 0
     busy_s: float = 0.0
     cpu_s: float = 0.0
     capacity_s: float = 0.0
     lines: Counter[Line] = field(default_factory=Counter)
+
+
+def _is_fed_by(source: Source, feed: _FeedWork, steps: int) -> bool:
+    """A converted dataset of an earlier run may still be filling its buffer during this one."""
+    methods = {stage.method for stage in source.stages}
+    if methods & {CONVERTED, "variant"} or source.kind is None:
+        return True
+    may_wrap_one = source.kind != "arrays" and (not methods or "from_generator" in methods)
+    return may_wrap_one and feed.elements >= max(steps, _MORE_THAN_A_BUFFER)
+
+
+def _with_feed(source: Source, feed: _FeedWork, steps: int) -> tuple[Stage, ...]:
+    """The stages, of which the converter is one. Its line is that on which it spends most."""
+    stages = source.stages or (Stage(CONVERTED, CONVERTED),)
+    status, made = feed.status, feed.elements - feed.warmup_elements
+    workers = max(1, status.workers)
+    hottest = next(iter(source.hot_lines), None)
+    element_s = feed.busy_s / made if made and feed.busy_s > 0 else source.busy_s
+
+    def timed(stage: Stage) -> Stage:
+        return replace(
+            stage,
+            name=f"{CONVERTED} ({status.strategy})",
+            file=hottest.file if hottest else None,
+            line=hottest.line if hottest else None,
+            parallelism=workers,
+            element_s=element_s,
+            batch_s=element_s and element_s * max(1, made / max(1, steps - 1)) / workers,
+        )
+
+    is_only_one = sum(stage.method == CONVERTED for stage in stages) == 1
+    return tuple(timed(s) if s.method == CONVERTED and is_only_one else s for s in stages)
 
 
 class SourceProfile:
@@ -128,7 +163,7 @@ class SourceProfile:
         self.poll_feeds()
         with self._lock:
             for key, work in self._feeds.items():
-                self._feeds[key] = _FeedWork(work.status, work.elements)
+                self._feeds[key] = _FeedWork(work.status, work.elements, work.elements)
 
     def feed_threads(self) -> set[int]:
         with self._lock:
@@ -154,11 +189,14 @@ class SourceProfile:
         with self._lock:
             return step_s * self._seconds["process_cpu"] / (self._seconds["seen"] or 1)
 
-    def read(self, known: Source, step_s: float, *, overlaps: bool, has_states: bool) -> Source:
+    def read(
+        self, known: Source, step_s: float, *, steps: int, overlaps: bool, has_states: bool
+    ) -> Source:
         """`known`, filled in.
 
         Args:
             step_s: The length of a step.
+            steps: How many there have been.
             overlaps: Whether the device works on while the training thread fetches.
             has_states: Whether this system says which threads want a core.
         """
@@ -179,7 +217,8 @@ class SourceProfile:
                     prefetches = False
                 # Sampling can miss a peak but cannot make one up.
                 memory_bytes = statistics.median_high(sorted(self._swings)[-5:] or [0])
-            if feed := self._feed():
+            feed = self._feed()
+            if feed and _is_fed_by(known, feed, steps):
                 status = feed.status
                 lines.update(+feed.lines)
                 if feed.busy_s > 0 and not status.thread_ids:
@@ -189,13 +228,15 @@ class SourceProfile:
                 converter = Converter(
                     status.strategy, status.reason, status.plan_text, status.workers, busy
                 )
-        return Source(
-            kind=known.kind,
+        source = replace(
+            known,
             prefetches=prefetches,
             hot_lines=_hot_lines(lines),
             busy_s=busy_s,
             cpu_fraction=cpu_fraction,
             memory_bytes=memory_bytes if (memory_bytes or 0) >= _NOTABLE_BYTES else None,
-            batch_bytes=known.batch_bytes,
             converter=converter,
         )
+        if feed and converter:
+            return replace(source, stages=_with_feed(source, feed, steps))
+        return source

@@ -87,7 +87,7 @@ def _origin(path: str, number: int | None) -> Line:
     return _autograph_origin(path, number or 0) if rewritten else (path, number or 0)
 
 
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -145,7 +145,7 @@ def _threads() -> tuple[dict[int, list[FrameType]], dict[int, int]]:
             tops, clocks = _snapshot()
             # A frame of this call that held its own stack would keep every frame in a cycle.
             del tops[threading.get_ident()]
-            return {ident: list(_frames(top)) for ident, top in tops.items()}, clocks
+            return {ident: list(frames_from(top)) for ident, top in tops.items()}, clocks
         finally:
             if paused:
                 gc.enable()
@@ -255,5 +255,5 @@ def current_line(thread: int) -> Line | None:
 def is_on_stack(anchor: FrameType, thread: int) -> bool:
     """False only if the function of `anchor` has surely been left."""
     if thread == threading.get_ident():
-        return anchor in _frames(sys._getframe())
+        return anchor in frames_from(sys._getframe())
     return _may_hold(_threads()[0].get(thread, []), anchor)

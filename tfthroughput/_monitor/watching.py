@@ -71,10 +71,13 @@ def _one_pass(source: Any, session: Session) -> Generator[Any, None, None]:
     session.guard(_start, session)
     epoch = loop.epochs
     try:
+        if loop.source.kind == "tf.data":
+            session.guard(loop.stages.follow, source)
         start = functools.partial(iter if _is_iterable(source) else _Calls, source)
         is_dataset = loop.source.kind == "tf.data"  # Making its iterator loads nothing.
         floor_s = _DATASET_FLOOR_S if is_dataset else _PYTHON_FLOOR_S
         iterator: Any = loop.wait_for(start, math.inf if is_dataset else _START_FLOOR_S)
+        session.guard(loop.stages.iterator_begins, iterator)
         for batch in TimedIterator(_fetcher(iterator, loop), loop, floor_s):
             session.guard(loop.call_begins)
             yield batch

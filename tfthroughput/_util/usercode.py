@@ -44,6 +44,15 @@ def short_name(path: str) -> str:
     return re.split(r"[\\/]", path)[-1]
 
 
+def place(path: str, line: int) -> str:
+    """What a message calls a line. A notebook's cell has its number, while the kernel knows it."""
+    if (name := short_name(path)) != "cell":
+        return f"{name}:{line}"
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    number = getattr(getattr(shell, "compile", None), "_filename_map", {}).get(path)
+    return f"notebook cell{f' [{number}]' if number else ''}, line {line}"
+
+
 def user_line(frame: FrameType | None) -> tuple[str, int] | None:
     """The file and line of the innermost frame that runs the user's code."""
     while frame is not None:

@@ -1,0 +1,77 @@
+"""The rules about how and where a run was made, rather than about its model or its data."""
+
+from collections.abc import Callable
+
+from tfthroughput._diagnosis import words
+from tfthroughput._diagnosis.findings import Finding
+from tfthroughput._diagnosis.measurements import Measurements
+from tfthroughput._diagnosis.pipeline import shuffle_fill
+from tfthroughput._diagnosis.thresholds import Thresholds
+
+PREDICT_FIX = (
+    "Gather the samples and call predict() once. Where each is needed at once, call "
+    "model.predict_on_batch(x), which skips the set-up that predict() repeats on every call."
+)
+
+
+def predict_in_a_loop(run: Measurements, limits: Thresholds) -> Finding | None:
+    if run.mode != "predict" or run.steps != 1 or run.repeats < limits.repeated_calls:
+        return None
+    message = f"predict() has been called {run.repeats} times from one line, for one batch each."
+    return Finding("predict-in-a-loop", message, PREDICT_FIX)
+
+
+def cpu_shared(run: Measurements, limits: Thresholds) -> Finding | None:
+    if run.other_cores is None or run.free_cores is None:
+        return None
+    if run.free_cores > limits.shared_cores_fraction * run.cores:
+        return None
+    fraction = run.source.cpu_fraction
+    starved = run.waits(limits.minor_share, limits.noise_s)
+    source_computes = starved and (fraction is None or fraction >= limits.cpu_source_fraction)
+    uses_cpu = run.times.share(run.cpu_s * run.times.steps) >= limits.bound_share
+    if not source_computes and (run.setup.on_accelerator or not uses_cpu):
+        return None
+    return Finding(
+        "cpu-shared",
+        f"Other programs keep {run.other_cores:.1f} cores busy, which leaves this run about "
+        f"{run.free_cores:.1f} of its {run.cores}.",
+        "See who they are with `top`, and stop them or run when they are done.",
+        "note",
+    )
+
+
+def long_stall(run: Measurements, limits: Thresholds) -> Finding | None:
+    if not (stall := run.stall):
+        return None
+    if stall.is_wait and shuffle_fill(run, limits):
+        return None
+    message = f"Step {stall.step} stood still for {words.duration(stall.seconds)}, once"
+    if stall.is_wait:
+        message += ", waiting for data."
+        fix = "Look for a file or a server that is slow to answer now and then."
+    else:
+        message += ", outside the model, the data and the callbacks. The figures leave that out."
+        fix = "Look for swapping, or for a process or a machine that was suspended."
+    is_serious = stall.is_wait and stall.seconds >= limits.long_stall_s
+    return Finding("long-stall", message, fix, "problem" if is_serious else "note")
+
+
+def slow_first_epoch(run: Measurements, limits: Thresholds) -> Finding | None:
+    if not (first := run.slow_first_epoch):
+        return None
+    return Finding(
+        "slow-first-epoch",
+        f"The first epoch waited for data {first.share(first.wait_s):.0%} of its "
+        f"{words.duration(first.total_s)}, as it does while a cache fills. It counts as warm-up.",
+        "Nothing, unless the run is only a few epochs long.",
+        "note",
+    )
+
+
+CIRCUMSTANCE_RULES: tuple[Callable[[Measurements, Thresholds], Finding | None], ...] = (
+    predict_in_a_loop,
+    cpu_shared,
+    long_stall,
+    slow_first_epoch,
+)
