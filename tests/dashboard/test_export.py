@@ -18,7 +18,7 @@ MARKUP = "</script><!--<script></noscript><img src=x onerror=alert(1)> {title}"
 def test_the_file_stands_alone_and_shows_what_the_tab_does(tmp_path, page):
     logs, file = tmp_path / "my logs", tmp_path / "new" / "bug report.html"
     write_fit(logs / "before", 600, 50, stalls={412: 3000}, hot_lines=HOT_LINES, summary=MARKUP)
-    write_fit(logs / "after", 600, 20)
+    write_fit(logs / "after", 600, 20, added_later=float("nan"))
     write_fit(logs / "after" / "evaluate", mode="evaluate")
     assert main(["report", str(logs), "--html", str(file)]) == 0
     shutil.rmtree(logs)

@@ -61,6 +61,14 @@ def test_the_value_axis_follows_the_zoom(tab):
     assert 20 < axis(frame, "y")[1] < 25
 
 
+def test_spikes_can_be_cut_to_see_the_usual_steps(tab):
+    frame = tab.show("fast")
+    frame.get_by_role("button", name="Cut spikes").click()
+    until(lambda: 20 < axis(frame, "y")[1] < 25)
+    frame.get_by_role("button", name="Show spikes").click()
+    until(lambda: axis(frame, "y")[1] > 3000)
+
+
 def test_a_drag_zooms_both_runs_and_the_view_survives_a_reload(tab):
     frame = tab.show("slow")
     frame.select_option("select.second", "fast")
@@ -195,6 +203,16 @@ def test_a_log_from_before_statuses_and_slowest_steps_shows_in_full(tab, logs):
     expect(frame.locator(".verdict")).to_have_text("input-bound")
     expect(frame.locator(".state-name")).to_have_text("state unknown")
     assert list(traces(frame)) == ["Compute", "Data wait", "Callbacks", "Overhead"]
+
+
+def test_a_run_that_only_tensorboard_can_read_keeps_its_slowest_step(tab, logs, tmp_path):
+    write_fit(tmp_path, 100_000, stalls={77_777: 3000})
+    (file,) = tmp_path.glob("events.*")
+    (logs / "sampled").mkdir()
+    file.rename(logs / "sampled" / file.stem)  # The tab reads files by their suffix.
+    frame = tab.show("sampled")
+    expect(frame.locator(".state")).to_have_text("Finished at step 100,000.")
+    expect(frame.locator(".slowest")).to_contain_text("3,000 ms at step 77,777")
 
 
 def test_bad_logs_are_explained(tab, logs):

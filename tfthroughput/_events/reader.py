@@ -43,7 +43,7 @@ class Segment:
         report, status: The last record of each kind, still encoded.
         report_step: The step of that report.
         last_step: The highest step in the file.
-        written_at: When the last record was written, in seconds since 1970.
+        written_at: When the last status was written, or else the last record; seconds since 1970.
     """
 
     report: bytes | None = None
@@ -101,8 +101,7 @@ class _FileReader:
     def _add(self, event: Any) -> None:
         segment, step = self.segment, event.step
         segment.last_step = max(segment.last_step, step)
-        # The writer's clock may be behind ours, but it wrote this after we last reached the end.
-        segment.written_at = max(self._read_to_end_at, event.wall_time)
+        dates_the_file = segment.status is None
         for value in event.summary.value:
             if value.HasField("simple_value"):
                 steps, values = self.points[value.tag]
@@ -111,7 +110,10 @@ class _FileReader:
             elif value.tag == REPORT_TAG:
                 segment.report, segment.report_step = b"".join(value.tensor.string_val), step
             elif value.tag == STATUS_TAG:
-                segment.status = b"".join(value.tensor.string_val)
+                segment.status, dates_the_file = b"".join(value.tensor.string_val), True
+        if dates_the_file:
+            # The writer's clock may be behind ours, but it wrote after we last reached the end.
+            segment.written_at = max(self._read_to_end_at, event.wall_time)
 
 
 class RunReader:

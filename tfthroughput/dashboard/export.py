@@ -58,7 +58,7 @@ def save(root: Path, reports: Mapping[str, Report], file: Path, *, events: bool 
         title=html.escape(title),
         style=(STATIC / "style.css").read_text(encoding="utf-8"),
         text=html.escape("\n\n".join(f"== {name} ==\n{one}" for name, one in reports.items())),
-        data=json.dumps(_data(root, reports, events)).replace("<", "\\u003c"),
+        data=_script_json(_data(root, reports, events)),
         plotly=_base64(gzip.compress(script.read_bytes(), 6, mtime=0)) if script else "",
         modules=json.dumps({"imports": _modules()}),
     )
@@ -119,6 +119,12 @@ def _modules() -> dict[str, str]:
         code = re.sub(rb'(?<=from ")\./', b"tfthroughput/", path.read_bytes())
         imports[f"tfthroughput/{path.name}"] = f"data:text/javascript;base64,{_base64(code)}"
     return imports
+
+
+def _script_json(data: object) -> str:
+    """JSON that a browser accepts, which NaN is not, and that cannot end its `<script>` element."""
+    finite = json.loads(json.dumps(data), parse_constant=lambda name: None)
+    return json.dumps(finite, separators=(",", ":")).replace("<", "\\u003c")
 
 
 def _base64(content: bytes) -> str:

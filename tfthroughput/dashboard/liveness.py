@@ -49,7 +49,7 @@ def run_state(
 
     Args:
         status: The last one logged. Older versions and `GpuMonitor` log none.
-        silent_s: The time since the run last wrote anything.
+        silent_s: The time since that status.
         exists: What `process_exists` said.
         delay_s: How much of the silence may be the reader's own.
     """

@@ -63,7 +63,7 @@ class TensorBoardLogs:
                 segment.written_at = point.wall_time
             for point in tags.get(STATUS_TAG, [])[-1:]:
                 segment.status = _content(point)
-                segment.written_at = max(segment.written_at, point.wall_time)
+                segment.written_at = point.wall_time
         return segments
 
     def log(self, name: str) -> RunLog:

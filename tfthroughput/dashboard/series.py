@@ -19,8 +19,9 @@ def breaks(series: Mapping[str, Series], fit_starts: Sequence[int]) -> list[int]
     steps, values = series.get(STEP_TAG) or Series.of([], [])
     if not len(steps):
         return []
-    highest = np.argsort(values)[-_MAX_SPIKES:]
-    spikes = highest[values[highest] > _SPIKE_RATIO * np.percentile(values, 90, method="lower")]
+    order = np.argsort(values)
+    highest, usual = order[-_MAX_SPIKES:], values[order[int(0.9 * (len(order) - 1))]]
+    spikes = highest[values[highest] > _SPIKE_RATIO * usual]
     alone = np.concatenate([spikes, np.searchsorted(steps, fit_starts, "right")])
     return np.unique(steps.take([alone - 1, alone], mode="clip")).tolist()
 

@@ -10,6 +10,7 @@ export const PARTS = [
   { key: "overhead", label: "Overhead" },
 ];
 export const MARGIN = { l: 44, r: 12, t: 8, b: 22 };
+const SPIKE_RATIO = 3;
 const SLOWEST = "throughput/slowest_step_ms";
 const CARD_COLOURS = ["green", "sky", "vermilion", "callback", "data_wait", "compute", "overhead", "olive"];
 
@@ -88,16 +89,26 @@ export function slowestStep(curves) {
   return y.length ? { step: x[y.indexOf(ms)], ms } : null;
 }
 
-/** For each run, `{curves, range, top, fitStarts, reportedFit}` by kind of chart. */
-export function chartModels(runs, zoom) {
+const highest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
+
+/** The highest mean step time that is not a spike. */
+function usualTop(curves) {
+  const means = stackTop(curves).y.sort((a, b) => a - b);
+  return highest(means.filter((ms) => ms <= SPIKE_RATIO * means[means.length >> 1]));
+}
+
+/** For each run, `{curves, range, top, hasSpikes, fitStarts, reportedFit}` by kind of chart. */
+export function chartModels(runs, { zoom, cutSpikes }) {
   const range = zoom ?? stepRange(runs);
   const models = runs.map(() => ({}));
   for (const [kind, chart] of Object.entries(CHARTS)) {
     const sets = runs.map((run) => chart.curves({ run, range }));
-    const values = sets.flatMap((curves) => [stackTop(curves), ...curves]).flatMap(({ y }) => y);
-    const top = 1.08 * (chart.top ?? values.reduce((a, b) => Math.max(a, b), 0)) || 1;
+    const peak = highest(sets.flatMap((curves) => [stackTop(curves), ...curves]).flatMap(({ y }) => y));
+    const usual = highest(sets.map(usualTop));
+    const hasSpikes = usual > 0 && peak > SPIKE_RATIO * usual;
+    const top = 1.08 * (chart.top ?? (hasSpikes && cutSpikes ? usual : peak)) || 1;
     runs.forEach(({ fit_starts: fitStarts, reported_fit: reportedFit }, n) => {
-      models[n][kind] = { curves: sets[n], range, top, fitStarts, reportedFit };
+      models[n][kind] = { curves: sets[n], range, top, hasSpikes, fitStarts, reportedFit };
     });
   }
   return models;

@@ -12,21 +12,25 @@ export class Charts {
   #figures;
   #hint = element("span.note");
   #reset;
+  #spikes;
   #toolbar;
 
   constructor(actions) {
-    const { zoomBy, zoomTo } = actions;
+    const { zoomBy, zoomTo, toggleSpikes } = actions;
     this.#figures = Object.keys(CHARTS).map((kind) => new Figure(kind, actions));
     this.#reset = button("Show all", () => zoomTo(null));
-    const buttons = [button("Zoom in", () => zoomBy(0.5)), button("Zoom out", () => zoomBy(2)), this.#reset];
+    this.#spikes = button("", toggleSpikes);
+    const buttons = [this.#spikes, button("Zoom in", () => zoomBy(0.5)), button("Zoom out", () => zoomBy(2)), this.#reset];
     this.#toolbar = element("div.zoom", this.#hint, buttons);
     this.node = element("section.charts", this.#toolbar, this.#figures.map(({ node }) => node));
   }
 
-  draw(models, { zoom, plotly, dark }) {
+  draw(models, { zoom, cutSpikes, plotly, dark }) {
     for (const figure of this.#figures) figure.draw(models[figure.kind], plotly === "ready", dark);
     this.#toolbar.hidden = this.#figures.every(({ node }) => node.hidden);
     this.#reset.disabled = !zoom;
+    this.#spikes.hidden = !models.step.hasSpikes;
+    fill(this.#spikes, cutSpikes ? "Show spikes" : "Cut spikes");
     const hint = zoom ? `Steps ${count(zoom[0])} to ${count(zoom[1])}.` : "Drag across a chart to zoom.";
     fill(this.#hint, `${hint} Keys on a chart: + − ← → 0`);
   }

@@ -17,6 +17,7 @@ export class Page {
   state = {
     ...readAddress(), // `runs`: the one or two chosen names. `zoom`: a range of steps, or null.
     filter: "",
+    cutSpikes: false, // Whether the step-time axis ends at the usual steps.
     data: null, // The source's last answer.
     answeredAt: null,
     failure: null, // Why there is no newer answer.
@@ -36,6 +37,7 @@ export class Page {
       const [middle, half] = [(first + last) / 2 + shift * (last - first), (factor * (last - first)) / 2];
       this.#actions.zoomTo([middle - half, middle + half]);
     },
+    toggleSpikes: () => this.update({ cutSpikes: !this.state.cutSpikes }),
     startDrag: () => (this.state.dragging = true),
     retryPlotly: () => this.update({ plotly: null }),
   };
@@ -113,7 +115,7 @@ export class Page {
     this.#arrange(runs.map((run) => run.name));
     if (state.data && !state.runs.length && !this.#main.firstChild) fill(this.#main, emptyState());
     if (state.runs.length) this.#main.querySelector(".empty")?.remove();
-    const charts = chartModels(runs, state.zoom);
+    const charts = chartModels(runs, state);
     runs.forEach((run, n) => this.#views.get(run.name).draw(run, charts[n], state));
     if (runs.length && !state.plotly) this.#loadPlotly();
   }
