@@ -12,9 +12,10 @@ import types
 import numpy as np
 from PIL import Image
 
-from tfthroughput._reuse import runtime
-from tfthroughput._reuse.instrument import BUILTIN, Instrumenter
-from tfthroughput._reuse.session import Request, Session
+from tfthroughput._reuse.instrument import Instrumenter
+from tfthroughput._reuse.option import Request
+from tfthroughput._reuse.program import BUILTIN
+from tfthroughput._reuse.session import Session
 from tfthroughput._rewrite.text import patched
 from tfthroughput._state.walk import Walk
 
@@ -50,10 +51,10 @@ def reusing(*roots, request=None):
     """Instruments all that `roots` can reach, and gives the session."""
     walk = Walk({str(number): root for number, root in enumerate(roots)})
     functions = list({f: None for found in walk.functions.values() for f in found})
-    instrumenter = Instrumenter(functions)
-    patches = instrumenter.patches({})
+    instrumenter = Instrumenter()
+    patches = instrumenter.patches(functions, {})
     session, originals = Session(request or Request()), {f: f.__code__ for f in functions}
-    runtime.install(session.settings(instrumenter.program), patches, draws)
+    session.settings(instrumenter.program, patches).install(draws)
     try:
         for function, code in originals.items():
             function.__code__ = patched(code, patches)
@@ -62,7 +63,6 @@ def reusing(*roots, request=None):
         for function, code in originals.items():
             function.__code__ = code
         session.counts()
-        runtime.install(None, {}, draws)
         vars(builtins).pop(BUILTIN).close()
         session.close()
 

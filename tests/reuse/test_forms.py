@@ -117,7 +117,7 @@ def test_results_of_drawn_inputs_take_no_room():
     with reusing(module.load) as session:
         for number in range(30):
             module.load(np.float64(number))
-        store = session.settings(None).store
+        store = session.settings(None, {}).store
         assert sum(path.stat().st_size for path in store.parent.glob("*.sqlite*")) < 30 * 80_000
 
 

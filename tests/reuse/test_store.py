@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from tests.reuse.helpers import hits, module_of, reusing, settle
-from tfthroughput._reuse.session import Request, Session, request_of
+from tfthroughput._reuse.option import Request, request_of
+from tfthroughput._reuse.session import Session
 from tfthroughput._reuse.store import FILE_NAME, Entry, Store
 from tfthroughput._reuse.values import decode
 
@@ -73,7 +74,7 @@ def test_data_that_outgrows_the_budget_gains_in_proportion(arrays):
 
 def test_a_store_in_memory_leaves_nothing_behind():
     session = Session(Request())
-    folder = session.settings(None).folder
+    folder = session.settings(None, {}).folder
     orphan = folder.with_name("-".join([*folder.name.split("-")[:3], "99999999", "x"]))
     orphan.mkdir()
     session.close()

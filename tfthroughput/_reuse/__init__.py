@@ -2,11 +2,14 @@
 
 In the training process:
 
-    session     the option, the store's files, warnings
+    option      checks the `reuse` argument
+    session     the store's files, warnings
     liveness    which variables are read after a statement
     terms       what a statement reads
     chains      statements that could be skipped together, and where they could be cut
-    instrument  compiles the user's functions with the calls that `runtime` answers
+    emit        rewrites one function with the calls that `runtime` answers
+    instrument  does so for all that a source can reach
+    program     what the rewritten code refers to
 
 In each child process:
 

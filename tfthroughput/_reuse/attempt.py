@@ -14,8 +14,8 @@ from xxhash import xxh3_128_digest
 
 from tfthroughput._reuse import effects, files
 from tfthroughput._reuse.effects import Trace
-from tfthroughput._reuse.instrument import Program
 from tfthroughput._reuse.keys import GENERATORS, UNKNOWN, Key, Scope, Unkeyable
+from tfthroughput._reuse.program import Program
 from tfthroughput._reuse.site import LEAST_GAIN_S, Site, gain_of
 from tfthroughput._reuse.store import Entry, Store
 from tfthroughput._reuse.values import Encoder, Unstorable, decode
@@ -284,8 +284,12 @@ class Recording(Trace):
             has_fitted = not is_stored
             self._context.store.put(site.chain.name, [*seen, keys.at[cut]], b"", None)
         site.describe(cut, entry.seconds, size)
-        counts.misses += is_admitted
-        counts.first_sights += not is_admitted
+        if not is_admitted:
+            counts.first_sights += 1
+        elif counts.hits or counts.checks:
+            counts.misses += 1
+        else:
+            counts.first_misses += 1
         counts.refused += not has_fitted
         site.counter.publish()
 

@@ -12,6 +12,9 @@ from pathlib import Path
 
 from tfthroughput._util.log import tolerating
 
+PROBLEMS_FILE = "problems"  # It exists while some problem has not been read.
+_SUMMED = ("hits", "misses", "first_misses", "checks", "first_sights", "refused", "saved_s")
+
 
 @dataclass
 class Counts:
@@ -19,7 +22,8 @@ class Counts:
 
     Attributes:
         hits: Executions that were skipped.
-        misses: Executions that ran, spot checks included.
+        misses: Executions that ran, spot checks included, once their inputs had begun to repeat.
+        first_misses: Those before that, which is to say in the first pass over the data.
         first_sights: Executions whose result is only kept if its inputs come up again.
         refused: Results that did not fit in the budget.
         saved_s: The seconds that the hits had taken when they were stored.
@@ -32,6 +36,7 @@ class Counts:
     lines: list[int] = dataclasses.field(default_factory=list)
     hits: int = 0
     misses: int = 0
+    first_misses: int = 0
     checks: int = 0
     first_sights: int = 0
     refused: int = 0
@@ -57,6 +62,8 @@ class Counter:
                 self._file = io.FileIO(self._folder / f"{self._site}.{uuid.uuid4().hex}.json", "w")
             self._file.seek(0)
             self._length = self._file.write(data)
+            if self.counts.problem:
+                (self._folder / PROBLEMS_FILE).touch()
 
     def close(self) -> None:
         if self._file:
@@ -71,7 +78,7 @@ def read_counts(folder: Path, site: str = "*") -> list[Counts]:
             counts = Counts(**json.loads(path.read_bytes()))
             total = totals.setdefault(path.name.partition(".")[0], counts)
             if total is not counts:
-                for name in ("hits", "misses", "checks", "first_sights", "refused", "saved_s"):
+                for name in _SUMMED:
                     setattr(total, name, getattr(total, name) + getattr(counts, name))
                 total.sample_s = min(total.sample_s, counts.sample_s)
                 total.problem = total.problem or counts.problem

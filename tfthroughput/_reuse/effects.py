@@ -14,8 +14,8 @@ from typing import Any
 
 from tfthroughput._reuse import files, purity
 from tfthroughput._reuse.files import Stamp
-from tfthroughput._reuse.instrument import Program
 from tfthroughput._reuse.keys import GENERATORS, is_users, mark_of
+from tfthroughput._reuse.program import Program
 from tfthroughput._state.large import ATOMS
 
 _READ_EVENTS = frozenset({"open", "os.listdir", "os.scandir"})

@@ -24,7 +24,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from tfthroughput._reuse import files, purity, terms
-from tfthroughput._reuse.instrument import MARK, Program
+from tfthroughput._reuse.program import MARK, Program
 from tfthroughput._reuse.terms import Term
 from tfthroughput._reuse.values import is_plain_image
 from tfthroughput._state import large

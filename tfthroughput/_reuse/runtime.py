@@ -1,4 +1,4 @@
-"""What instrumented code calls, under the builtin name `_tft_reuse`; `instrument` shows how."""
+"""What instrumented code calls, under the builtin name `_tft_reuse`; `emit` shows how."""
 
 import builtins
 import sqlite3
@@ -13,8 +13,9 @@ from tfthroughput._reuse import effects
 from tfthroughput._reuse.attempt import Context, Hit, Recording, look_up
 from tfthroughput._reuse.counters import Counter
 from tfthroughput._reuse.effects import current
-from tfthroughput._reuse.instrument import BUILTIN, Chain, Program, library_loop
+from tfthroughput._reuse.instrument import library_loop
 from tfthroughput._reuse.keys import Scope, closure_of
+from tfthroughput._reuse.program import BUILTIN, Chain, Program
 from tfthroughput._reuse.site import Site
 from tfthroughput._reuse.store import Store
 from tfthroughput._rewrite.text import CodeKey, patched
@@ -23,11 +24,12 @@ from tfthroughput._util.log import logger
 
 @dataclass(frozen=True)
 class Settings:
-    """All that a child process needs, apart from the instrumented code.
+    """All that a child process needs.
 
     Attributes:
         folder: Where this run's counters go. Its name identifies the run.
         salt: A digest of the versions and settings that results may depend on.
+        patches: The instrumented code.
     """
 
     store: Path
@@ -35,6 +37,25 @@ class Settings:
     budget_bytes: int
     salt: bytes
     program: Program
+    patches: Mapping[CodeKey, CodeType]
+
+    def install(self, draws: Callable[[], object]) -> None:
+        """Readies this process for the job, before any of the job's code runs.
+
+        Args:
+            draws: Returns a value that changes whenever a shared random generator is used.
+        """
+        runtime = getattr(builtins, BUILTIN, None)
+        if runtime is None or runtime.folder != self.folder:
+            if runtime:
+                runtime.close()
+            runtime = Runtime(self, draws)
+            setattr(builtins, BUILTIN, runtime)
+        runtime.context.program, runtime.context.salt = self.program, self.salt
+        current.trace = None
+        effects.listen()
+        for loop in filter(None, map(library_loop, self.program.libraries)):
+            loop.__code__ = patched(loop.__code__, self.patches)
 
 
 class Run:
@@ -142,7 +163,8 @@ class Runtime:
         if sites is None:
             starts = [number for number, step in enumerate(chain.steps) if step.may_start]
             sites = self._sites[name] = {first: Site(chain, first, self.folder) for first in starts}
-        return Run(self, chain, {} if self._has_failed else sites)
+        is_on = self.context.program.is_usable and not self._has_failed
+        return Run(self, chain, sites if is_on else {})
 
     def evaluate(self, name: str, element: FunctionType) -> Any:
         """Evaluates a comprehension's element, which is a chain by itself."""
@@ -156,36 +178,3 @@ class Runtime:
     def caught(self) -> None:
         """Starts each `except` clause. The error may not come again, so its outcome is not kept."""
         effects.refuse("an error that was caught")
-
-
-_library_code: dict[FunctionType, CodeType] = {}
-
-
-def install(
-    settings: Settings | None, patches: Mapping[CodeKey, CodeType], draws: Callable[[], object]
-) -> None:
-    """Readies this process for a job, before any of the job's code runs.
-
-    Args:
-        settings: None for a job without reuse.
-        patches: The job's new code.
-        draws: Returns a value that changes whenever a shared random generator is used.
-    """
-    for function, code in _library_code.items():
-        function.__code__ = code
-    _library_code.clear()
-    if settings is None:
-        return
-    runtime = getattr(builtins, BUILTIN, None)
-    if runtime is None or runtime.folder != settings.folder:
-        if runtime:
-            runtime.close()
-        runtime = Runtime(settings, draws)
-        setattr(builtins, BUILTIN, runtime)
-    runtime.context.program.functions |= settings.program.functions
-    runtime.context.program.chains |= settings.program.chains
-    runtime.context.salt, current.trace = settings.salt, None
-    effects.listen()
-    for loop in filter(None, map(library_loop, settings.program.libraries)):
-        _library_code[loop] = loop.__code__
-        loop.__code__ = patched(loop.__code__, patches)

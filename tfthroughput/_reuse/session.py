@@ -1,35 +1,33 @@
-"""The training process's side of reuse: the option, the store's files, and what to report."""
+"""The training process's side of reuse: the store's files, and what to report."""
 
 import functools
 import importlib.metadata
 import linecache
-import numbers
 import os
-import re
 import shutil
 import sqlite3
 import sys
 import tempfile
 import time
 import weakref
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
+from types import CodeType
 
 import psutil
 from xxhash import xxh3_128_digest
 
-from tfthroughput._reuse.counters import Counts, read_counts
-from tfthroughput._reuse.instrument import Program
+from tfthroughput._reuse.counters import PROBLEMS_FILE, Counts, read_counts
+from tfthroughput._reuse.option import Request
+from tfthroughput._reuse.program import Program
 from tfthroughput._reuse.runtime import Settings
 from tfthroughput._reuse.store import FILE_NAME, FORMAT, Store
+from tfthroughput._rewrite.text import CodeKey
 from tfthroughput._util.log import logger, tolerating
 from tfthroughput._util.machine import free_memory_bytes
 from tfthroughput._util.notices import notify
 from tfthroughput._util.usercode import short_name
 
-_SIZE = re.compile(r"\s*(\d+(?:[.,]\d{1,2}|\.\d*)?|\.\d+)\s*([kmgt])(i?)b?\s*", re.IGNORECASE)
-_FOLDER = re.compile(r"(?!.*://).*[/\\].*")
-_LEAST_BYTES = 1_000_000
 _MEMORY_SHARE, _DISK_SHARE = 0.4, 0.5
 _SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "tfthroughput-reuse-"
@@ -40,34 +38,6 @@ _SETTINGS = (
     ("keras.src.backend.config", "_FLOATX", "float32"),
     ("keras.src.backend.config", "_IMAGE_DATA_FORMAT", "channels_last"),
 )
-_CHOICES = (
-    '`reuse` must be True, a budget of at least 1 MB such as "4GiB", or a folder such as '
-    'Path("reuse-store").'
-)
-
-
-@dataclass(frozen=True)
-class Request:
-    """The `reuse` option. Without a folder the store is in memory; a budget of None is chosen."""
-
-    folder: Path | None = None
-    budget_bytes: int | None = None
-
-
-def request_of(reuse: object) -> Request | None:
-    """Checks the `reuse` option. None stands for off."""
-    if reuse is None or isinstance(reuse, bool):
-        return Request() if reuse else None
-    size = int(reuse) if isinstance(reuse, numbers.Integral) else 0
-    if isinstance(reuse, str) and (match := _SIZE.fullmatch(reuse)):
-        unit = (1024 if match[3] else 1000) ** ("kmgt".index(match[2].lower()) + 1)
-        size = int(float(match[1].replace(",", ".")) * unit)
-    elif isinstance(reuse, os.PathLike) or (isinstance(reuse, str) and _FOLDER.fullmatch(reuse)):
-        return Request(folder=Path(reuse).expanduser().absolute())
-    if size < _LEAST_BYTES:
-        kind = ValueError if isinstance(reuse, str | numbers.Integral) else TypeError
-        raise kind(f"{_CHOICES} Received: reuse={reuse!r}")
-    return Request(budget_bytes=size)
 
 
 @functools.cache
@@ -117,6 +87,7 @@ class Session:
         self._folder = Path(tempfile.mkdtemp(prefix=prefix, dir=root))
         self.close = weakref.finalize(self, _remove, self._folder, os.getpid())
         self._store = (request.folder or self._folder) / FILE_NAME
+        self._problems = str(self._folder / PROBLEMS_FILE)
         self._warned: set[object] = set()
         self._counts: list[Counts] = []
         try:
@@ -150,13 +121,13 @@ class Session:
             time.sleep(0.05)  # Another run is making the file, which SQLite does not wait for.
             self._prepare(0 if is_damaged else tries - 1)
 
-    def settings(self, program: Program) -> Settings:
+    def settings(self, program: Program, patches: Mapping[CodeKey, CodeType]) -> Settings:
         """What a job needs. It reflects the libraries' settings as they are now."""
         chosen = [
             getattr(sys.modules.get(module), name, usual) for module, name, usual in _SETTINGS
         ]
         salt = xxh3_128_digest(repr((FORMAT, sys.version, chosen, _versions())).encode())
-        return Settings(self._store, self._folder, self.budget_bytes, salt, program)
+        return Settings(self._store, self._folder, self.budget_bytes, salt, program, patches)
 
     def counts(self) -> list[Counts]:
         """What each group of lines has done so far, in all processes."""
@@ -166,7 +137,11 @@ class Session:
         return self._counts
 
     def warn(self) -> None:
-        """Tells the user, once each, where reuse has stopped."""
+        """Tells the user, once each, where reuse has stopped. It is cheap while there is none."""
+        if not os.path.exists(self._problems):
+            return
+        with tolerating("clear the sign of a problem", OSError):
+            os.unlink(self._problems)
         for counts in self.counts():
             if counts.problem and (place := (counts.file, *counts.lines[:1])) not in self._warned:
                 self._warned.add(place)

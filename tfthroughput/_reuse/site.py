@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tfthroughput._reuse.counters import Counter, read_counts
-from tfthroughput._reuse.instrument import Chain
+from tfthroughput._reuse.program import Chain
 
 LEAST_GAIN_S = 0.0003
 _DATA_S_PER_BYTE, _OUTLINE_S_PER_BYTE = 1e-9, 3e-8  # The price of keeping and restoring a result.

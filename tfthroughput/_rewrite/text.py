@@ -134,13 +134,13 @@ class Text:
             module = _parse("")
         found = list(_definitions(module, code, ""))
         matching = {}
-        for node, self._owner in _at_position(found, code):
+        for node, self.owner in _at_position(found, code):
             self.tree = _as_function(node)
             if self._matches():
-                matching[ast.dump(node)] = self.tree, self._owner
+                matching[ast.dump(node)] = self.tree, self.owner
         place = code.co_filename, code.co_firstlineno
         if len(matching) == 1:
-            self.tree, self._owner = matching.popitem()[1]
+            self.tree, self.owner = matching.popitem()[1]
             return
         if matching:
             why = "two lambdas or generator expressions on one line cannot be told apart"
@@ -185,7 +185,7 @@ class Text:
         function = copy.copy(self.tree)
         function.name, function.body, function.decorator_list = "_tft_function", body, []
         free = ", ".join(name for name in self.code.co_freevars if name != "__class__")
-        scope = ast.parse(f"class {self._owner or '_'}:\n def _({free}): pass")
+        scope = ast.parse(f"class {self.owner or '_'}:\n def _({free}): pass")
         scope.body[0].body[0].body = [function]  # type: ignore[attr-defined]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
