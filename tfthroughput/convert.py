@@ -24,6 +24,7 @@ def to_tf_dataset(
     output_signature: Any = None,
     shards: Iterable[Any] | None = None,
     cache: bool | str | os.PathLike[str] | None = None,
+    reuse: bool | int | str | os.PathLike[str] | None = None,
     shuffle_buffer: int | None = None,
     map_fn: Callable[..., Any] | None = None,
     batch_size: int | None = None,
@@ -55,6 +56,10 @@ def to_tf_dataset(
         shards: Arguments to call `source` with, one each. The calls run side by side, and their
             elements are interleaved.
         cache: `True` to keep the first epoch in memory, or a folder to keep it in.
+        reuse: Keeps each sample's fixed work, such as decoding and resizing, for later epochs.
+            Shuffling and augmentation stay live, and the batches are the same. `True` uses a share
+            of free memory, a size such as `"4GiB"` sets the budget, and a `Path` keeps the results
+            in that folder for later runs.
         shuffle_buffer: Shuffles elements within a buffer of this many.
         map_fn: Gets each element as NumPy arrays, unpacked if it is a tuple, and returns a new
             one. It runs in workers, after the cache.

@@ -9,6 +9,16 @@ from typing import Protocol
 
 
 @dataclass(frozen=True)
+class ReuseStatus:
+    """What `reuse=` has done. `misses` leaves out the first pass over the data."""
+
+    hits: int
+    misses: int
+    is_full: bool
+    budget_bytes: int
+
+
+@dataclass(frozen=True)
 class FeedStatus:
     """One converted dataset. Counters run from its creation: subtract two readings.
 
@@ -26,6 +36,7 @@ class FeedStatus:
         current_line: Where the source is now, if a batch is being waited for.
         thread_ids: Threads of this process that run the user's source; their lines are not in
             `line_seconds`.
+        reuse: None if that option is off.
     """
 
     key: int
@@ -40,6 +51,7 @@ class FeedStatus:
     line_seconds: dict[tuple[str, int], float] = field(default_factory=dict)
     current_line: tuple[str, int] | None = None
     thread_ids: tuple[int, ...] = ()
+    reuse: ReuseStatus | None = None
 
 
 class Feed(Protocol):

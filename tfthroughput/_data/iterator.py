@@ -199,6 +199,8 @@ class LoaderIterator(Iterator[Any]):
                 raise
             self.taken += block.count
             self._epochs.pipeline.elements += block.count
+            if reuse := self._epochs.pipeline.reuse:
+                reuse.warn()
             return block
 
     def _keep_for_replay(self, block: Block) -> None:

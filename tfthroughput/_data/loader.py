@@ -41,6 +41,10 @@ class Loader:
         shards: Arguments to call `source` with, one each. The calls run side by side, and their
             elements are interleaved.
         cache: `True` to keep the first epoch in memory, or a folder to keep it in.
+        reuse: Keeps each sample's fixed work, such as decoding and resizing, for later epochs.
+            Shuffling and augmentation stay live, and the batches are the same. `True` uses a share
+            of free memory, a size such as `"4GiB"` sets the budget, and a `Path` keeps the results
+            in that folder for later runs.
         shuffle_buffer: Shuffles elements within a buffer of this many.
         map_fn: Gets each element as NumPy arrays, unpacked if it is a tuple, and returns a new
             one. It runs in workers, after the cache.
@@ -62,6 +66,7 @@ class Loader:
         output_signature: Any = None,
         shards: Iterable[Any] | None = None,
         cache: bool | str | os.PathLike[str] | None = None,
+        reuse: bool | int | str | os.PathLike[str] | None = None,
         shuffle_buffer: int | None = None,
         map_fn: Callable[..., Any] | None = None,
         batch_size: int | None = None,
@@ -74,6 +79,7 @@ class Loader:
             seed=seed,
             shards=shards,
             cache=cache,
+            reuse=reuse,
             shuffle_buffer=shuffle_buffer,
             map_fn=map_fn,
             batch_size=batch_size,

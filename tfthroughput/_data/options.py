@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tfthroughput._reuse.option import Request, request_of
 from tfthroughput._util.notices import notify
 
 _DEFAULT_PREFETCH = 2
@@ -32,6 +33,7 @@ class Options:
     prefetch: int
     share: tuple[int, int]
     executor: str
+    reuse: Request | None = None
 
     @property
     def is_local(self) -> bool:
@@ -148,6 +150,7 @@ def checked(
     prefetch: Any,
     input_context: Any,
     executor: Any,
+    reuse: Any,
 ) -> Options:
     if map_fn is not None and not callable(map_fn):
         raise TypeError(f"`map_fn` must be a function. Received: map_fn={map_fn!r}")
@@ -171,6 +174,7 @@ def checked(
         prefetch=_prefetch(prefetch),
         share=share,
         executor=executor or "local",
+        reuse=request_of(reuse),
         seed=_draw_seed(workers) if seed is None else _whole("seed", seed, 0),
     )
 

@@ -22,6 +22,7 @@ from tfthroughput._data.prefetch import PrefetchStage
 from tfthroughput._data.runners import MapRunner
 from tfthroughput._data.source import SourceRunner, SourceStage
 from tfthroughput._exec.errors import WorkerError
+from tfthroughput._reuse.option import NEEDS_WORKERS, Request
 from tfthroughput._rewrite.build import never_ends
 from tfthroughput._speculate.mapping import MapStage
 from tfthroughput._speculate.messages import End
@@ -75,8 +76,14 @@ class Pipeline:
         # Fixed for the loader's life, so that a reshuffle does not make the cache stale.
         self._keys = cache_keys(source, options) if isinstance(options.cache, Path) else None
         self._cache = Cache(self._cache_path("key")) if options.cache else None
-        self.runner = SourceRunner(source, options)
-        self._mapper = MapRunner(options) if options.map_fn else None
+        self.reuse = None
+        if options.reuse:
+            from tfthroughput._data.reuse import Reuse
+
+            self.reuse = Reuse(options.reuse)
+        reuse = [self.reuse.for_stage() if self.reuse else None for _ in ("source", "map_fn")]
+        self.runner = SourceRunner(source, options, reuse[0])
+        self._mapper = MapRunner(options, reuse[1]) if options.map_fn else None
         activity.register(self)
 
     def _cache_path(self, which: str) -> Path | None:
@@ -232,12 +239,15 @@ class Pipeline:
             line_seconds=lines,
             current_line=max(all_stats, key=lambda stats: stats.busy_s).current_line,
             thread_ids=tuple(thread.ident or 0 for thread in threads if thread.is_alive()),
+            reuse=self.reuse.status() if self.reuse else None,
         )
 
     def close(self) -> None:
         self.runner.pools.close()
         if self._mapper:
             self._mapper.pools.close()
+        if self.reuse:
+            self.reuse.close()
 
 
 def _total(source: SourceStage) -> int:
@@ -257,10 +267,12 @@ def _bytes_of(blocks: Any, count: int) -> list[Any]:
 def dry_run(source: Source, options: Options) -> Plan:
     """The plan for a source, after the guards have seen its first elements."""
     options = replace(options, cache=False, map_fn=None, shuffle_buffer=None, batch_size=None)
+    if options.reuse and options.reuse.folder:  # A trial leaves nothing in the user's store.
+        options = replace(options, reuse=Request())
     with contextlib.closing(Pipeline(source, options)) as pipeline:
         runner = pipeline.runner
         runner.make_plan()
-        if runner.capture() and runner.plan.strategy != "serial":
+        if runner.capture() and (runner.plan.strategy != "serial" or options.reuse):
             stage = SourceStage(runner, 0, options.seed)
             with contextlib.closing(stage), contextlib.ExitStack() as checks:
                 deadline = None
@@ -272,4 +284,7 @@ def dry_run(source: Source, options: Options) -> Plan:
                 if check := stage.start_check():
                     checks.callback(check.close)
                     pipeline.moves_source(check)
+        if pipeline.reuse:
+            text = NEEDS_WORKERS if runner.is_in_process else pipeline.reuse.description()
+            return replace(runner.plan, _reuse=text)
         return runner.plan

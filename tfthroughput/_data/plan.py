@@ -4,8 +4,8 @@ import html
 import linecache
 from dataclasses import dataclass, field
 
-from tfthroughput._rewrite.build import Rewrite, rewrite
-from tfthroughput._rewrite.text import Refusal
+from tfthroughput._rewrite.build import Compiler, Rewrite, rewrite
+from tfthroughput._rewrite.text import Refusal, Text
 from tfthroughput._state.source import Source
 from tfthroughput._state.walk import Walk
 from tfthroughput._util.log import logger
@@ -37,6 +37,7 @@ class Plan:
     strategy: str
     reason: str
     _listing: tuple[tuple[str, str, int, str], ...] = field(default=(), repr=False)
+    _reuse: str = field(default="", repr=False)
 
     def _legend(self) -> str:
         used = {role for role, *_ in self._listing}
@@ -49,7 +50,8 @@ class Plan:
                 lines += ["", short_name(file)]
             lines.append(f"  {role:8}{number:5}  {text}".rstrip())
             previous = file, number
-        return printable("\n".join(lines + ["", self._legend()] * bool(self._listing)))
+        lines += ["", self._legend()] * bool(self._listing) + ["", self._reuse] * bool(self._reuse)
+        return printable("\n".join(lines))
 
     def _repr_html_(self) -> str:
         rows = "".join(
@@ -57,10 +59,11 @@ class Plan:
             f"{html.escape(printable(f'{role:8}{number:5}  {text}'))}</div>"
             for role, _, number, text in self._listing
         )
+        reuse = f'<pre style="white-space:pre-wrap">{html.escape(printable(self._reuse))}</pre>'
         return (
             f"<div><b>Strategy: {self.strategy}</b>"
             f'<p style="white-space:pre-wrap">{html.escape(printable(self.reason))}</p>'
-            f"<pre>{rows}</pre><small>{self._legend()}</small></div>"
+            f"<pre>{rows}</pre><small>{self._legend()}</small>{reuse * bool(self._reuse)}</div>"
         )
 
 
@@ -72,12 +75,15 @@ def serial_plan(refusal: Refusal) -> Plan:
     return Plan("serial", f"{reason}\nTo run it in parallel: {refusal.fix}")
 
 
-def choose(source: Source, walk: Walk) -> tuple[Plan, Rewrite | None]:
+def choose(
+    source: Source, walk: Walk, compile_body: Compiler = Text.compile
+) -> tuple[Plan, Rewrite | None]:
     """The plan for a source that can be copied to other processes."""
     if source.kind == "sharded":
         return Plan("sharded", _REASONS["sharded"]), None
     try:
-        split = rewrite(walk.functions, walk.indexables, (source.function or source.loop).__code__)
+        root = (source.function or source.loop).__code__
+        split = rewrite(walk.functions, walk.indexables, root, compile_body)
     except Refusal as refusal:
         return serial_plan(refusal), None
     except Exception as error:  # Whatever trips the analysis, the source can still run.

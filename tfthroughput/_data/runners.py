@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from typing import TYPE_CHECKING
 
 from tfthroughput._core import seeding
 from tfthroughput._core.elements import Block
@@ -22,6 +23,9 @@ from tfthroughput._state.pickling import Uncopyable
 from tfthroughput._state.source import Source
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.notices import notify
+
+if TYPE_CHECKING:
+    from tfthroughput._data.reuse import StageReuse
 
 _BLOCKS_IN_TRANSIT = 7  # Between a worker and the training step, apart from the prefetch buffer.
 
@@ -62,8 +66,9 @@ class Pools:
 class MapRunner:
     """Makes each epoch's `map_fn` stage, and remembers whether the function can leave."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, reuse: "StageReuse | None" = None) -> None:
         assert options.map_fn
+        self._reuse = reuse
         self._options, self._function = options, options.map_fn
         self.pools = Pools(options)
         self.is_in_process = options.workers == 0
@@ -79,7 +84,9 @@ class MapRunner:
         try:
             if not self.is_in_process:
                 capture = self._capture(Source("callable", self._function))
-                job, definitions = MapJob(capture.snapshot, key), capture.own.definitions
+                reuse = self._reuse.settings(capture.walk) if self._reuse else None
+                job = MapJob(capture.snapshot, key, reuse=reuse)
+                definitions = capture.own.definitions
         except Uncopyable as error:
             self.stay_in_process(f"{error}, so it cannot be copied to a worker")
         return MapStage(upstream, functools.partial(self._schedule, job), definitions)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfthroughput._core import seeding
 from tfthroughput._core.stage import Blocks, Stage
@@ -14,8 +14,9 @@ from tfthroughput._data.options import Options
 from tfthroughput._data.plan import Plan, choose, serial_plan
 from tfthroughput._data.runners import Pools
 from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
+from tfthroughput._reuse.option import NEEDS_WORKERS
 from tfthroughput._rewrite.build import Rewrite
-from tfthroughput._rewrite.text import Refusal
+from tfthroughput._rewrite.text import Refusal, Text
 from tfthroughput._speculate.controller import Limits
 from tfthroughput._speculate.leader import InProcessJob, LeaderJob
 from tfthroughput._speculate.messages import End
@@ -30,6 +31,9 @@ from tfthroughput._state.source import Source
 from tfthroughput._state.walk import first_difference
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.notices import notify
+
+if TYPE_CHECKING:
+    from tfthroughput._data.reuse import StageReuse
 
 _LIGHT = "It is so quick that handing its work out would cost more: one process does it all."
 _LOADS_ALL = "Each host has to load all of this source, and keeps its own share."
@@ -48,7 +52,8 @@ class SourceRunner:
         is_in_process: Whether the user's own objects run the source, on a thread.
     """
 
-    def __init__(self, source: Source, options: Options) -> None:
+    def __init__(self, source: Source, options: Options, reuse: "StageReuse | None" = None) -> None:
+        self._reuse = reuse
         self.source, self.options, self.pools = source, options, Pools(options)
         self.plan = Plan("serial", "`workers=0` runs the source untouched in this process.")
         self.is_in_process = options.workers == 0
@@ -65,7 +70,8 @@ class SourceRunner:
         if (capture := self.capture()) and self.source.kind == "callable":
             self.source, self._capture = replace(self.source, kind=self._probe(capture)), None
         if capture := self.capture():
-            plan, self._rewrite = choose(self.source, capture.walk)
+            compile_body = self._reuse.instrumenter.note_split if self._reuse else Text.compile
+            plan, self._rewrite = choose(self.source, capture.walk, compile_body)
             self._set_plan(plan)
 
     def _probe(self, capture: Capture) -> Any:
@@ -146,7 +152,9 @@ class SourceRunner:
         share, rewrite = self.options.share, self._rewrite
         jumps = share[1] > 1 and rewrite is not None and rewrite.one_per_iteration
         limits = Limits(share=share, may_jump=jumps, is_proven=jumps or self._is_proven)
-        return LeaderJob(capture.snapshot, seeding.mix(seed, epoch), rewrite, stale, limits)
+        key, reuse = seeding.mix(seed, epoch), self._reuse
+        settings = reuse.settings(capture.walk, rewrite) if reuse else None
+        return LeaderJob(capture.snapshot, key, rewrite, stale, limits, reuse=settings)
 
     def in_process_job(self) -> InProcessJob:
         threads, limits = self.pools.thread_executor.threads, Limits(share=self.options.share)
@@ -199,6 +207,8 @@ class SourceStage(Stage):
         if job.limits.share[1] > 1 and not job.limits.may_jump:
             runner.notify_once(_LOADS_ALL)
         if not isinstance(job, LeaderJob):
+            if runner.options.reuse:
+                runner.notify_once(NEEDS_WORKERS)
             yield from self._streamed(job, skip)
             return
         is_sharded = runner.source.kind == "sharded"
@@ -222,7 +232,7 @@ class SourceStage(Stage):
         pools, walk, (host, hosts) = self._runner.pools, self.capture.walk, job.limits.share
         self.status.has_drawn |= "random" in walk.names or bool(walk.random_generators)
         pools.autotuner.begin(pools.workers.executor.cores())
-        tasks = ShardJob(job.snapshot, job.key, stale=job.stale)
+        tasks = ShardJob(job.snapshot, job.key, stale=job.stale, reuse=job.reuse)
         schedule = functools.partial(Scheduler, pools.workers, tasks, autotuner=pools.autotuner)
         count = len(self._runner.source.shards)
         with contextlib.closing(ShardStage(schedule, count, self.status.definitions)) as shards:

@@ -2,7 +2,7 @@
 
 import ast
 import linecache
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 
@@ -14,9 +14,10 @@ from tfthroughput._rewrite.normalise import contains, is_yield, name_of, templat
 from tfthroughput._rewrite.program import Function, Program, yield_weight
 from tfthroughput._rewrite.slicing import THIN, WHOLE, Slice, Slicer, lasting_writes, whole_cost
 from tfthroughput._rewrite.split import Candidate, Splitter
-from tfthroughput._rewrite.text import CodeKey, Refusal, key_of, nested_code
+from tfthroughput._rewrite.text import CodeKey, Refusal, Text, key_of, nested_code
 from tfthroughput._util.usercode import is_own_file
 
+Compiler = Callable[[Text, list[ast.stmt]], CodeType]
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "deepcopy", "asdict"}
 
 
@@ -60,7 +61,10 @@ class _Option:
 
 
 def rewrite(
-    functions: Mapping[str, list[FunctionType]], indexables: set[str], root: CodeType
+    functions: Mapping[str, list[FunctionType]],
+    indexables: set[str],
+    root: CodeType,
+    compile_body: Compiler = Text.compile,
 ) -> Rewrite:
     """Splits the source that starts in `root`. Raises `Refusal` if nothing can be."""
     program = Program(functions, indexables)
@@ -85,7 +89,7 @@ def rewrite(
         raise refusals[0] if refusals else _obstacle(options)
     if refusals and is_own_file(best.function.code.co_filename):
         raise refusals[0]
-    return _emit(best)
+    return _emit(best, compile_body)
 
 
 def _is_library(function: Function) -> bool:
@@ -204,7 +208,7 @@ def _stepped(function: Function, nodes: Iterable[Node], kept: Slice) -> list[Fun
     return found
 
 
-def _emit(option: _Option) -> Rewrite:
+def _emit(option: _Option, compile_body: Compiler) -> Rewrite:
     host, flow, kept = option.function, option.flow, option.splitter.kept
     blocks = option.splitter.blocks
     regions = tuple(_region(option, block) for block in blocks)
@@ -216,7 +220,7 @@ def _emit(option: _Option) -> Rewrite:
     body = Emitter(flow, host, kept, by_start).body(option.body)
     body = template("try: BODY\nfinally: _tft.finish()", option.body[0], BODY=body)
     assert host.text
-    patches = {key_of(host.code): host.text.compile([*host.declarations, *body])}
+    patches = {key_of(host.code): compile_body(host.text, [*host.declarations, *body])}
     lasting: dict[tuple[str, int], frozenset[str]] = {}
     for helper in waiting:
         if key_of(helper.code) not in patches and (analysis := helper.analyse()) and helper.text:
@@ -229,7 +233,8 @@ def _emit(option: _Option) -> Rewrite:
                 text = "if _tft.is_stepped(): SPLIT\nelse: PLAIN"
                 plain = helper.text.body(declarations=False)
                 body = template(text, helper.text.tree, SPLIT=body, PLAIN=plain)
-            code = patches[key_of(helper.code)] = helper.text.compile([*helper.declarations, *body])
+            body = [*helper.declarations, *body]
+            code = patches[key_of(helper.code)] = compile_body(helper.text, body)
             place = code.co_filename, code.co_firstlineno  # Two may share a line.
             lasting[place] = lasting.get(place, frozenset()) | names
     iteration_cost = option.splitter.gain / max(block.nodes[0].weight for block in blocks)

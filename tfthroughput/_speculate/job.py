@@ -5,17 +5,21 @@ import functools
 import inspect
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tfthroughput._core import seeding
 from tfthroughput._exec.channel import Channel, Job
 from tfthroughput._rewrite.build import Rewrite
-from tfthroughput._rewrite.text import key_of, patched
+from tfthroughput._rewrite.text import CodeKey, key_of, patched
 from tfthroughput._speculate.runtime import runtime
 from tfthroughput._state import large, loops, outside, snapshot
 from tfthroughput._state.snapshot import Loaded, Snapshot
 from tfthroughput._state.walk import Walk
+
+if TYPE_CHECKING:
+    from tfthroughput._reuse.runtime import Settings
 
 _LOOPS = {f: f.__code__ for f in vars(loops).values() if inspect.isfunction(f)}
 # The fork server imports these, so that no worker has to.
@@ -72,13 +76,21 @@ class SourceJob(Job):
         key: Seeds the shared random streams.
         rewrite: The split loop, if there is one.
         stale: States of the source's own random generators that an earlier epoch started from.
+        reuse: What the `reuse` option needs, if it is on.
     """
 
     snapshot: Snapshot
     key: int
     rewrite: Rewrite | None = None
     stale: frozenset[bytes] = frozenset()
+    reuse: "Settings | None" = field(default=None, kw_only=True)
     repeats: ClassVar[str] = ""
+
+    @property
+    def patches(self) -> dict[CodeKey, CodeType]:
+        if self.reuse:
+            return dict(self.reuse.patches)
+        return self.rewrite.patches if self.rewrite else {}
 
     @property
     def modules(self) -> Mapping[str, str | None]:
@@ -93,7 +105,9 @@ class SourceJob(Job):
         effects = side_effects()
         effects.repeats, effects.actions = "", []
         runtime.reset()
-        patches = self.rewrite.patches if self.rewrite else {}
+        if self.reuse:
+            self.reuse.install(seeding.shared_digest)
+        patches = self.patches
         for function, code in _LOOPS.items():
             function.__code__ = patched(code, patches)
         loaded = snapshot.load(self.snapshot, patches)
@@ -110,7 +124,7 @@ class SourceJob(Job):
 
     def elements(self, loaded: Loaded) -> Iterator[Any]:
         """Starts the epoch on the copy."""
-        host = self.rewrite and key_of(patched(self.rewrite.host[1], self.rewrite.patches))
+        host = self.rewrite and key_of(patched(self.rewrite.host[1], self.patches))
         items = loaded.source.open(wrapped=host == key_of(loops.by_iteration.__code__))
         runtime.is_top = inspect.isgenerator(items) and key_of(items.gi_code) == host
         return items

@@ -158,7 +158,7 @@ class StreamStage(Stage):
         assert isinstance(job, LeaderJob)
         pool.segments.expect(request.result_bytes)
         self._autotuner.begin(pool.executor.cores(), request.result_bytes, request.cpu_share)
-        work = WorkerJob(job.snapshot, job.key, job.rewrite, job.stale)
+        work = WorkerJob(job.snapshot, job.key, job.rewrite, job.stale, reuse=job.reuse)
         describe = "loop iteration {}".format
         self._iterations = Scheduler(pool, work, describe, self._autotuner, self._from_worker)
         self._numbers = itertools.count(request.first, request.stride)
