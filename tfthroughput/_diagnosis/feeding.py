@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tfthroughput._diagnosis import prediction, words
+from tfthroughput._diagnosis.less_work import reuse_gain
 from tfthroughput._diagnosis.measurements import Converter, Measurements
 from tfthroughput._diagnosis.pipeline import PIPELINE_RULES
 from tfthroughput._diagnosis.prediction import at_best
@@ -120,6 +121,10 @@ def feeding_advice(run: Measurements, limits: Thresholds) -> Advice:
     source = run.source
     if source.converter:
         text = _for_converted(run, source.converter, limits)
+        step_s = run.times.per_step(run.times.total_s)
+        if gain := reuse_gain(run, limits, step_s):
+            is_serial = source.converter.strategy == "serial"
+            return Advice(f"{text} {gain[0]}") if is_serial else Advice(*gain)
     elif source.loader_workers is not None:
         text = _for_torch_loader(run, source.loader_workers, limits)
     elif source.kind == "arrays":
@@ -128,7 +133,9 @@ def feeding_advice(run: Measurements, limits: Thresholds) -> Advice:
         return _for_pipeline(run, limits)
     else:
         what = "the generator" if source.kind == "generator" else "the source"
-        return _spread(run, limits, f"Wrap {what} in to_tf_dataset()")
+        advice = _spread(run, limits, f"Wrap {what} in to_tf_dataset()")
+        gain = reuse_gain(run, limits, advice.step_s) if advice.step_s else None
+        return Advice(f"{advice.text} {gain[0]}", advice.step_s) if gain else advice
     return Advice(f"{text} {at_best(run)}")
 
 

@@ -8,6 +8,7 @@ from tfthroughput._diagnosis import prediction, words
 from tfthroughput._diagnosis.circumstances import CIRCUMSTANCE_RULES
 from tfthroughput._diagnosis.feeding import Advice, feeding_advice, validation_advice
 from tfthroughput._diagnosis.findings import RULES, Finding
+from tfthroughput._diagnosis.less_work import hit_rate, reuse_is_full, slow_call
 from tfthroughput._diagnosis.measurements import Measurements, Times
 from tfthroughput._diagnosis.pipeline import PIPELINE_RULES
 from tfthroughput._diagnosis.report import SCHEMA, Report
@@ -171,7 +172,7 @@ def _timeline(run: Measurements) -> list[dict[str, Any]]:
 
 def diagnose(run: Measurements, limits: Thresholds = _LIMITS) -> Report:
     """The report on a run."""
-    rules = (*RULES, *PIPELINE_RULES, *CIRCUMSTANCE_RULES)
+    rules = (*RULES, *PIPELINE_RULES, *CIRCUMSTANCE_RULES, reuse_is_full, slow_call)
     findings = [finding for rule in rules if (finding := rule(run, limits))]
     findings.sort(key=lambda finding: finding.severity != "problem")
     problems = {f.code: f for f in findings if f.severity == "problem"}
@@ -219,6 +220,7 @@ def diagnose(run: Measurements, limits: Thresholds = _LIMITS) -> Report:
             "source_memory_bytes": source.memory_bytes if starved else None,
             "batch_bytes": source.batch_bytes,
             "converter": run.source.converter and asdict(run.source.converter),
+            "reuse_hit_rate": hit_rate(run),
             "on_accelerator": run.setup.on_accelerator,
             "asynchronous": run.setup.asynchronous,
             "gpus": [asdict(card) for card in run.gpus],

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tfthroughput._core.activity import ReuseStatus
     from tfthroughput._gpu import CardSummary, Cause
 
 Shapes = tuple[tuple[int, ...], ...]
+PILLOW_RESIZE = "PIL.Image.open, then resize"  # Stands among a hot line's calls.
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,9 @@ class Source:
         is_finite: Whether it is known to end, so that a cache of it would fill.
         loader_workers: The `num_workers` of a PyTorch `DataLoader`.
         stages: Those of a `tf.data` pipeline, in order.
+        hot_calls: For each hot line, the full names of what it calls.
+        fixed_share: The share of the source's time on lines that do the same in every epoch.
+        reuse: What the converter's `reuse=` has done, if it is on.
     """
 
     kind: str | None = None
@@ -144,6 +149,9 @@ class Source:
     is_finite: bool = False
     loader_workers: int | None = None
     stages: tuple[Stage, ...] = ()
+    hot_calls: tuple[frozenset[str], ...] = ()
+    fixed_share: float = 0.0
+    reuse: "ReuseStatus | None" = None
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ _FORMAT: dict[str, Any] = {
     **dict.fromkeys(("source_cpu_fraction", "source_memory_bytes", "batch_bytes"), _NUMBER),
     **dict.fromkeys(("on_accelerator", "asynchronous"), _FLAG),
     "gpus_unavailable": _TEXT,
+    "reuse_hit_rate": _NUMBER,
     "expected_step_range_ms": (list, type(None)),
     "findings": [{"code": str, "message": str, "fix": str, "severity": _TEXT}],
     "hot_lines": [{"file": str, "line": int, "share": (int, float), "source": str}],

@@ -22,6 +22,10 @@ class Thresholds:
     compile_share: float = 0.2
     cpu_source_fraction: float = 0.6
 
+    slow_call_share: float = 0.25  # Of the source's time.
+    fixed_share: float = 0.4  # Likewise, for reuse to be advised.
+    reuse_ratio: float = 1.3  # The least speed-up for which it is.
+
     explained_share: float = 0.25  # Of the wait, for a pipeline's stages to be blamed for it.
     hand_over_s: float = 0.00002  # For an element to pass from one stage to the next.
     cheap_element_s: float = 0.0002

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from tfthroughput._core import activity
 from tfthroughput._core.dataset_graph import CONVERTED
 from tfthroughput._diagnosis.measurements import Converter, HotLine, Source, Stage
+from tfthroughput._monitor.line_facts import facts_of
 from tfthroughput._monitor.stacks import Line, Sighting
 
 _HOT_LINES = 8
@@ -228,10 +229,15 @@ class SourceProfile:
                 converter = Converter(
                     status.strategy, status.reason, status.plan_text, status.workers, busy
                 )
+        may_reuse = not (feed and converter and feed.status.thread_ids)  # It needs workers.
+        hot = {line: facts_of(line.file, line.line) for line in _hot_lines(lines)}
         source = replace(
             known,
             prefetches=prefetches,
-            hot_lines=_hot_lines(lines),
+            hot_lines=tuple(hot),
+            hot_calls=tuple(facts.calls for facts in hot.values()),
+            fixed_share=sum(line.share for line in hot if hot[line].is_fixed and may_reuse),
+            reuse=feed.status.reuse if feed and converter else None,
             busy_s=busy_s,
             cpu_fraction=cpu_fraction,
             memory_bytes=memory_bytes if (memory_bytes or 0) >= _NOTABLE_BYTES else None,
