@@ -6,9 +6,9 @@ from PIL import Image
 from tfthroughput import demo
 
 
-def test_the_demo_trains_twice_and_says_how_to_look(tmp_path, capsys):
+def test_the_demo_trains_three_ways_and_says_how_to_look(tmp_path, capsys):
     for number in range(5):
-        Image.new("RGB", (200, 150), (number, 0, 0)).save(tmp_path / f"{number}.jpg")
+        Image.new("RGB", (600, 450), (number, 0, 0)).save(tmp_path / f"{number}.jpg")
     result = demo.run(tmp_path, tmp_path / "my logs")
     output = capsys.readouterr().out
     assert f"Speed-up: {result['speed_up']:.1f}x" in output
@@ -16,6 +16,7 @@ def test_the_demo_trains_twice_and_says_how_to_look(tmp_path, capsys):
     assert result["plain"]["converter"] is None
     saved = json.loads(next((tmp_path / "my logs/converted").rglob("report.json")).read_text())
     assert saved["converter"]["strategy"] == "rewritten"
+    assert saved["reuse_hit_rate"] is None and result["reused"]["reuse_hit_rate"] > 0.8
 
 
 def test_it_makes_its_own_photos(tmp_path):

@@ -1,5 +1,6 @@
-"""The demo: the same training, first on a plain generator and then on the converted one."""
+"""The demo: the same training, on a plain generator, in parallel, and with reuse."""
 
+import math
 import shlex
 import tempfile
 import time
@@ -13,7 +14,7 @@ from tfthroughput.demo.photos import DemoError
 
 __all__ = ["DemoError", "run"]
 
-_BATCH_SIZE, _STEPS = 16, 40
+_BATCH_SIZE, _LEAST_EPOCH_STEPS, _LATER_STEPS = 16, 10, 30
 
 
 def _model(classes: int) -> Any:
@@ -22,8 +23,9 @@ def _model(classes: int) -> Any:
     model = keras.Sequential(
         [
             keras.Input((photos.SIDE, photos.SIDE, 3)),
-            keras.layers.Conv2D(8, 4, strides=4, activation="relu"),
             keras.layers.Conv2D(16, 3, strides=2, activation="relu"),
+            keras.layers.Conv2D(32, 3, strides=2, activation="relu"),
+            keras.layers.Conv2D(64, 3, activation="relu"),
             keras.layers.GlobalAveragePooling2D(),
             keras.layers.Dense(max(2, classes), activation="softmax"),
         ]
@@ -32,18 +34,33 @@ def _model(classes: int) -> Any:
     return model
 
 
-def _train(data: Any, classes: int, log_dir: Path) -> dict[str, Any]:
+def _train(data: Any, labels: list[int], log_dir: Path) -> dict[str, Any]:
     from tfthroughput import ThroughputMonitor
 
     monitor = ThroughputMonitor(log_dir=log_dir, verbose=0)
-    _model(classes).fit(data, steps_per_epoch=_STEPS, callbacks=[monitor], shuffle=False)
+    steps = max(_LEAST_EPOCH_STEPS, math.ceil(len(labels) / _BATCH_SIZE))
+    epochs = 1 + math.ceil(_LATER_STEPS / steps)
+    model = _model(max(labels) + 1)
+    model.fit(
+        data, epochs=epochs, steps_per_epoch=steps, callbacks=[monitor], shuffle=False, verbose=2
+    )
     assert monitor.report
     print(f"\n{monitor.report}", flush=True)
     return monitor.report.to_dict()
 
 
+def _table(reports: dict[str, dict[str, Any]]) -> str:
+    rows = [f"{'':10}{'ms a step':>10}{'data wait':>11}{'speed-up':>10}"]
+    for name, report in reports.items():
+        wait = report["data_wait_fraction"]
+        speed_up = reports["plain"]["step_ms"] / report["step_ms"]
+        shown = "unknown" if wait is None else f"{wait:.0%}"
+        rows.append(f"{name:10}{report['step_ms']:10.0f}{shown:>11}{speed_up:9.1f}x")
+    return "\n".join(rows)
+
+
 def run(images: Path | None, log_dir: Path | None) -> dict[str, Any]:
-    """Trains twice and prints both reports. Raises `DemoError` for a folder that won't do."""
+    """Trains three times and prints the reports. Raises `DemoError` for a folder that won't do."""
     from tfthroughput import to_tf_dataset
 
     log_dir = log_dir or Path("logs", time.strftime("demo-%Y%m%d-%H%M%S"))
@@ -56,20 +73,33 @@ def run(images: Path | None, log_dir: Path | None) -> dict[str, Any]:
             log_dir.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise DemoError(f"The logs cannot be written: {error}. Pass --log-dir.") from None
-        classes = max(labels) + 1
 
-        print(f"\n1. model.fit(generator), on {len(paths)} images", flush=True)
-        plain = _train(photos.batches(paths, labels, _BATCH_SIZE), classes, log_dir / "plain")
+        def batches() -> Any:
+            return photos.batches(paths, labels, _BATCH_SIZE)
 
-        print("\n2. model.fit(to_tf_dataset(generator))", flush=True)
-        dataset = to_tf_dataset(photos.batches(paths, labels, _BATCH_SIZE))
-        converted = _train(dataset, classes, log_dir / "converted")
+        print(f"\n1. Plain: model.fit(generator), on {len(paths)} images", flush=True)
+        plain = _train(batches(), labels, log_dir / "plain")
+
+        print("\n2. Parallel: model.fit(to_tf_dataset(generator))", flush=True)
+        converted = _train(to_tf_dataset(batches()), labels, log_dir / "converted")
+
+        print("\n3. Reused: model.fit(to_tf_dataset(generator, reuse=True))", flush=True)
+        reused = _train(to_tf_dataset(batches(), reuse=True), labels, log_dir / "reused")
 
     speed_up = plain["step_ms"] / converted["step_ms"]
+    reuse_speed_up = plain["step_ms"] / reused["step_ms"]
     command = f"tensorboard --logdir {shlex.quote(str(log_dir))}"
     print(
-        f"\nSpeed-up: {speed_up:.1f}x, from {plain['step_ms']:.0f} to {converted['step_ms']:.0f} "
-        f"ms a step. Cores here: {usable_cores()}.\nTo see both runs, in the Throughput tab:\n"
-        f"  {printable(command)}"
+        f"\n{_table({'plain': plain, 'parallel': converted, 'reused': reused})}\n\n"
+        f"Speed-up: {speed_up:.1f}x in parallel, and {reuse_speed_up:.1f}x with reuse once the "
+        f"first epoch has filled its store. Cores here: {usable_cores()}.\n"
+        f"To see the three runs, in the Throughput tab:\n  {printable(command)}"
     )
-    return {"plain": plain, "converted": converted, "speed_up": speed_up, "log_dir": str(log_dir)}
+    return {
+        "plain": plain,
+        "converted": converted,
+        "reused": reused,
+        "speed_up": speed_up,
+        "reuse_speed_up": reuse_speed_up,
+        "log_dir": str(log_dir),
+    }

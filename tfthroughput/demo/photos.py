@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image, ImageDraw
 
 SIDE = 96
+_MARGIN = 16
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 
 
@@ -14,17 +15,17 @@ class DemoError(Exception):
     """The demo cannot run on what it was given. The message says what to do."""
 
 
-def make(folder: Path, count: int = 96) -> None:
+def make(folder: Path, count: int = 160) -> None:
     """Draws textured pictures of uneven size, in a folder for each shape."""
     rng = np.random.default_rng(0)
     for number in range(count):
         shape = ("ellipse", "rectangle")[number % 2]
-        size = int(rng.integers(560, 720)), int(rng.integers(420, 540))
+        size = int(rng.integers(1120, 1440)), int(rng.integers(840, 1080))
         texture = Image.fromarray(rng.integers(0, 128, (60, 80, 3), np.uint8))
-        image = texture.resize(size, Image.Resampling.BICUBIC)
-        left, top = rng.integers(40, 160, 2).tolist()
+        image = texture.resize(size, Image.Resampling.BILINEAR)
+        left, top = rng.integers(80, 320, 2).tolist()
         colour = tuple(rng.integers(128, 256, 3).tolist())
-        getattr(ImageDraw.Draw(image), shape)((left, top, left + 320, top + 240), fill=colour)
+        getattr(ImageDraw.Draw(image), shape)((left, top, left + 640, top + 480), fill=colour)
         (folder / shape).mkdir(exist_ok=True)
         image.save(folder / shape / f"{number:03}.jpg", quality=90)
 
@@ -57,10 +58,10 @@ def find(folder: Path) -> tuple[list[str], list[int]]:
 def load_and_augment(path: str) -> np.ndarray:
     with Image.open(path) as file:
         image = file.convert("RGB")
-    image = image.rotate(np.random.uniform(-20, 20), Image.Resampling.BILINEAR)
-    image = image.filter(ImageFilter.GaussianBlur(np.random.uniform(0.1, 1.5)))
-    image = image.resize((SIDE, SIDE), Image.Resampling.LANCZOS)
-    pixels = np.asarray(image, np.float32) / 255 * np.random.uniform(0.8, 1.2)
+    image = image.resize((SIDE + _MARGIN, SIDE + _MARGIN), Image.Resampling.LANCZOS)
+    left, top = np.random.randint(_MARGIN + 1, size=2)
+    image = image.rotate(np.random.uniform(-20, 20)).crop((left, top, left + SIDE, top + SIDE))
+    pixels = np.asarray(image, np.float32) * np.float32(np.random.uniform(0.8, 1.2) / 255)
     return pixels[:, ::-1] if np.random.rand() < 0.5 else pixels
 
 
