@@ -3,7 +3,6 @@
 TensorFlow's servers may listen on every address, so the hosts get a network of their own.
 """
 
-import fcntl
 import json
 import shutil
 import socket
@@ -26,6 +25,8 @@ def on_two_hosts(module, *arguments, **environment):
 
 
 if __name__ == "__main__":
+    import fcntl  # Windows has none, and skips these tests.
+
     with socket.socket() as control:  # A new namespace's loopback is down.
         fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
     cluster = {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}
