@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= $(BIN)/python -m pip install
 
-.PHONY: demo test lint matrix
+.PHONY: demo test lint matrix wine
 
 demo: .venv/.demo
 	$(BIN)/tfthroughput demo
@@ -17,6 +17,9 @@ lint: .venv/.test
 
 matrix: .venv/.test
 	$(BIN)/python -m tests.matrix $(ONLY)
+
+wine: .venv/.test
+	$(BIN)/python -m tests.wine $(if $(ONLY),-m pytest -q $(ONLY))
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

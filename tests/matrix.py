@@ -2,54 +2,88 @@
 
     python -m tests.matrix [quick | NAME ...]
 
-It needs Python 3.10 and 3.13 on PATH, or where uv finds them.
+It needs Python 3.10, 3.11 and 3.13 on PATH, or where uv finds them.
 """
 
+import configparser
 import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-OLDEST = ["tensorflow==2.16.2", "tf-keras==2.16.0", "keras==3.12.*", "setuptools<82"]
+HOME = Path(os.environ.get("TFTHROUGHPUT_MATRIX", ROOT / ".matrix"))
+UV = [sys.executable, "-m", "uv", "--quiet", "--native-tls", "--no-python-downloads"]
+TEST_PACKAGES = ["h5py", "hypothesis", "pandas", "pytest", "pytest-timeout", "scipy"]
+
+
+def requirements():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    return setup["options"]["install_requires"].split()
+
+
+def interpreter_in(folder):
+    return folder / ("Scripts" if os.name == "nt" else "bin") / "python"
+
+
+class Entry(NamedTuple):
+    python: str
+    packages: list[str]
+    tests: list[str]
+
+
+LOWER_BOUNDS = [requirement.replace(">=", "==") for requirement in requirements()]
+TF_2_16 = ["tensorflow==2.16.2", "tf-keras==2.16.0", "setuptools<82"]
+SMALL = ["tests/converter/test_types.py", "tests/monitor/test_harmless.py"]
 CORE = [
+    *SMALL,
     "tests/converter/test_forms.py",
     "tests/converter/test_libraries.py",
     "tests/converter/test_epochs.py",
-    "tests/converter/test_types.py",
     "tests/monitor/test_fit.py",
     "tests/test_memory.py",
 ]
 BACKENDS = ["tests/converter/test_hosts.py", "tests/monitor/test_backends.py"]
+OUR_REQUIREMENTS = ["tests/gpu", "tests/cli/test_script.py", "tests/dashboard/test_events.py"]
 
-# name: (Python, what to install, what to pass to pytest)
-ENVIRONMENTS = {
-    "oldest": ("3.10", OLDEST, CORE),
-    "oldest-keras2": ("3.10", OLDEST, [*BACKENDS, "-k", "tf_keras"]),
-    "newest": ("3.13", [], CORE),
-    "backends": (sys.executable, ["tf-keras", "jax", "torch"], BACKENDS),
-    "quick": (sys.executable, OLDEST, [*BACKENDS, CORE[4], "-k", "tf_keras or weights"]),
+ENTRIES = {
+    "oldest": Entry("3.10", LOWER_BOUNDS, CORE + OUR_REQUIREMENTS),
+    "tf-2.15": Entry("3.11", ["tensorflow==2.15.1"], CORE),
+    "keras-3.0": Entry(
+        "3.11",
+        ["tensorflow==2.16.1", "keras==3.0.5", "jax[cpu]==0.4.25", "scipy<1.13"],
+        [*SMALL, BACKENDS[1]],
+    ),
+    "oldest-keras2": Entry("3.10", TF_2_16, [*BACKENDS, "-k", "tf_keras"]),
+    "tf-2.19": Entry("3.11", ["tensorflow==2.19.1", "keras==3.10.0"], SMALL),
+    "newest": Entry("3.13", [], CORE),
+    "backends": Entry("3.11", ["tf-keras", "jax", "torch"], BACKENDS),
+    "quick": Entry(sys.executable, ["tensorflow==2.15.1"], SMALL),
 }
 
 
 def run(name):
-    python, packages, tests = ENVIRONMENTS[name]
-    folder = ROOT / ".matrix" / name
-    interpreter = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
-    uv = [sys.executable, "-m", "uv", "--quiet", "--native-tls", "--no-python-downloads"]
-    for command in (
-        [*uv, "venv", "--allow-existing", "--python", python, folder],
-        [*uv, "pip", "install", "--python", interpreter, "--editable", ".[test]", *packages],
-        [interpreter, "-m", "pytest", "-q", "-n", "2", "--dist", "loadfile", *tests],
-    ):
-        if subprocess.run(command, cwd=ROOT).returncode:
-            return False
-    return True
+    entry, python = ENTRIES[name], interpreter_in(HOME / name)
+    packages = ["--editable", ".", *entry.packages, *TEST_PACKAGES]
+    commands = (
+        [*UV, "venv", "--allow-existing", "--python", entry.python, HOME / name],
+        [*UV, "pip", "install", "--python", python, *packages],
+        [python, "-m", "pytest", "-q", *entry.tests],
+    )
+    return not any(subprocess.run(command, cwd=ROOT).returncode for command in commands)
+
+
+def run_all(run_one, names):
+    """Runs each, prints a line for each, and returns the exit code."""
+    passed = {name: run_one(name) for name in names}
+    for name, has_passed in passed.items():
+        print(f"{name}: {'ok' if has_passed else 'FAILED'}")
+    return int(not all(passed.values()))
 
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or [name for name in ENVIRONMENTS if name != "quick"]
-    passed = {name: run(name) for name in names}
-    for name, has_passed in passed.items():
-        print(f"{name}: {'ok' if has_passed else 'FAILED'}")
-    sys.exit(not all(passed.values()))
+    if unknown := set(sys.argv[1:]) - ENTRIES.keys():
+        sys.exit(f"No entry is called {', '.join(unknown)}. There are: {', '.join(ENTRIES)}.")
+    sys.exit(run_all(run, sys.argv[1:] or [name for name in ENTRIES if name != "quick"]))
