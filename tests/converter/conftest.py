@@ -17,6 +17,8 @@ def _left_behind():
     files = glob.glob(
         os.path.join(tempfile.gettempdir(), shared_memory.file_prefix(os.getpid()) + "*")
     )
+    if os.name == "nt":  # Its handles come and go with threads, and its segments have no files.
+        return {"processes": len(children), "segments": len(files)}
     shared = [
         m.path
         for m in process.memory_maps(grouped=False)
@@ -41,7 +43,7 @@ def _started_tensorflow():
 @pytest.fixture(scope="module", autouse=True)
 def _warm_server(request):
     """One fork server for a module saves a start for each test. Fault tests get their own."""
-    if request.module.__name__.endswith("test_faults"):
+    if request.module.__name__.endswith("test_faults") or os.name == "nt":
         yield
         return
     server = processes.ForkServer()
@@ -74,7 +76,7 @@ def nothing_is_left(request, _warm_server):
     assert {kind: after[kind] - before[kind] for kind in after if after[kind] > before[kind]} == {}
 
 
-@pytest.fixture(params=["linux", "portable"])
+@pytest.fixture(params=["portable"] if os.name == "nt" else ["linux", "portable"])
 def either_system(request, monkeypatch):
     if request.param == "portable":
         monkeypatch.setenv(shared_memory.PORTABLE, "1")

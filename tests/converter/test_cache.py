@@ -60,14 +60,14 @@ def test_part_of_a_pass_is_never_the_cache_and_two_can_fill_it(tmp_path, on_disk
 
 def test_a_kill_in_mid_write_leaves_no_cache(tmp_path):
     text = """
-        import os, signal
+        import psutil
         from tests.converter.helpers import counting
         from tfthroughput import Loader
 
         loader = Loader(counting(50), workers=1, cache="cache")
-        os.kill(os.getpid(), signal.SIGKILL)
+        psutil.Process().kill()
     """
-    output_of(script(tmp_path, text), -signal.SIGKILL)
+    output_of(script(tmp_path, text), signal.SIGTERM if os.name == "nt" else -signal.SIGKILL)
     assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".partial"]
     assert cached(tmp_path) == list(range(10))
     assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".cache"]

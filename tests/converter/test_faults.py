@@ -2,11 +2,11 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import importlib
 import multiprocessing
 import os
-import resource
 import signal
 import sys
 import time
@@ -40,11 +40,13 @@ from tfthroughput._util.notices import ConverterWarning
 WIDE = 40_000  # Enough columns for a batch to travel in shared memory.
 
 
+posix_only = pytest.mark.skipif(os.name == "nt", reason="needs signals, limits or fork")
+
+
 def die(how):
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if how == "segfault":
-        ctypes.string_at(0)
-    os._exit(0) if how == "exit" else os.kill(os.getpid(), signal.SIGKILL)
+        faulthandler._sigsegv()  # It leaves no core file, and opens no dialog on Windows.
+    os._exit(0) if how == "exit" else psutil.Process().kill()
 
 
 def load_or_die(sample, fatal, how, mark):
@@ -72,8 +74,12 @@ def test_a_dead_process_is_replaced(either_system, tmp_path, how, fatal):
 @pytest.mark.parametrize(
     ("how", "fatal", "message"),
     [
-        ("kill", 12, "SIGKILL while loading loop iteration 12.*out of memory"),
-        ("segfault", 12, "SIGSEGV while loading loop iteration 12.*workers=0"),
+        pytest.param(
+            "kill", 12, "SIGKILL while loading loop iteration 12.*out of memory", marks=posix_only
+        ),
+        pytest.param(
+            "segfault", 12, "SIGSEGV while loading loop iteration 12.*workers=0", marks=posix_only
+        ),
         ("exit", 1, "exited with code 0 while loading batch 1"),
     ],
 )
@@ -123,7 +129,7 @@ def test_a_death_in_the_middle_of_a_write_loses_nothing(monkeypatch):
     iterator = iter(to_tf_dataset(counting(40, width=500_000), workers=2))
     rows = take(iterator, 12)
     time.sleep(0.5)
-    os.kill(int(rows[-1][0, 2]), signal.SIGKILL)
+    psutil.Process(int(rows[-1][0, 2])).kill()
     with pytest.warns(ConverterWarning, match="no data is lost"):
         assert ids(rows + take(iterator)) == list(range(40))
 
@@ -190,7 +196,10 @@ def test_no_room_for_shared_memory(monkeypatch):
     assert ids(take(to_tf_dataset(holding(np.arange(500_000)), workers=2))) == list(range(15))
 
 
+@posix_only
 def test_a_low_descriptor_limit():
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, limits[1]))
     try:
@@ -201,7 +210,7 @@ def test_a_low_descriptor_limit():
 
 def test_a_hundred_datasets_dropped_early():
     most = 0
-    for _ in range(100):
+    for _ in range(25 if os.name == "nt" else 100):  # There, each starts an interpreter.
         data = to_tf_dataset(counting(width=WIDE), workers=2)
         for rows, _ in data:
             assert rows[0, 0] == 0
@@ -252,6 +261,7 @@ def assert_gone(children):
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@posix_only
 def test_ctrl_c_ends_fit_and_an_error_ends_the_interpreter(tmp_path):
     ending = """
     import signal
@@ -290,7 +300,8 @@ def test_a_killed_parent_leaves_nothing(tmp_path, portable):
     with script(tmp_path, TRAINING + "    fit(2)", **environment) as process:
         try:
             children = [psutil.Process(int(pid)) for pid in line_starting(process, "READY")]
-            assert bool(list(temporary.glob("tfthroughput-*"))) == bool(portable)
+            has_files = bool(portable) and os.name != "nt"
+            assert bool(list(temporary.glob("tfthroughput-*"))) == has_files
         finally:
             process.kill()
     assert len(children) >= 3
@@ -348,6 +359,7 @@ def with_its_own_pool(mark):
 
 
 @pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
+@posix_only
 def test_a_death_is_seen_although_a_process_that_the_source_forked_lives_on(tmp_path):
     assert ids(take(Loader(with_its_own_pool(str(tmp_path / "mark")), workers=1))) == [*range(20)]
 
@@ -361,6 +373,7 @@ def forking_in_c(mark):
 
 
 @pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
+@posix_only
 def test_a_death_is_seen_although_the_pipe_stays_open(tmp_path):
     assert ids(take(Loader(forking_in_c(str(tmp_path / "mark")), workers=1))) == [0]
 

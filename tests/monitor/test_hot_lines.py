@@ -52,6 +52,7 @@ def test_the_thread_workers_of_a_pydataset(model):
     assert report.hot_lines[0]["file"] == sources.__file__
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which threads are running")
 def test_a_source_that_hands_its_work_to_threads_of_its_own(model):
     def work(seconds):
         end = time.monotonic() + seconds

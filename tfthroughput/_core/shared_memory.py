@@ -1,7 +1,8 @@
 """Shared memory that the parent owns and that children open by path.
 
 On Linux a segment is a memfd: it has no name to leak and does not count against `/dev/shm`.
-Elsewhere it is a temporary file. Where no segment can be had, callers send bytes through a pipe.
+On Windows it is a named mapping, which goes with the last process that has it open. Elsewhere it is
+a temporary file. Where no segment can be had, callers send bytes through a pipe.
 """
 
 import collections
@@ -10,8 +11,10 @@ import itertools
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 import time
+import uuid
 import weakref
 from typing import NamedTuple
 
@@ -55,6 +58,8 @@ def file_prefix(parent: int) -> str:
 
 def remove_files_of(parent: int) -> None:
     """Removes the segments that a killed parent left on disk."""
+    if sys.platform == "win32":
+        return
     with tolerating("find the parent process", psutil.Error):
         process = psutil.Process(parent)
         time.sleep(0.2)  # Its pipes close a moment before it is seen to have gone.
@@ -74,9 +79,18 @@ class Address(NamedTuple):
 
 def attach(address: Address, private: bool = False) -> mmap.mmap:
     """Maps a segment. Writes to a `private` mapping stay in this process."""
+    access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
+    if sys.platform == "win32":
+        import _winapi
+
+        # Given a name that has gone, `mmap` would make a new mapping of zeros. This raises instead.
+        handle = _winapi.OpenFileMapping(_winapi.FILE_MAP_READ, False, address.path)
+        try:
+            return mmap.mmap(-1, address.size, address.path, access)
+        finally:
+            _winapi.CloseHandle(handle)
     descriptor = os.open(address.path, os.O_RDWR)
     try:
-        access = mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE
         return mmap.mmap(descriptor, address.size, access=access)
     finally:
         os.close(descriptor)
@@ -93,6 +107,11 @@ class Segment:
     """Freed when it is dropped and no array looks at it. Raises `OSError` if there is no room."""
 
     def __init__(self, size: int) -> None:
+        if sys.platform == "win32":
+            name = file_prefix(os.getpid()) + uuid.uuid4().hex
+            self.memory = mmap.mmap(-1, size, name)
+            self.address = Address(name, size, next(_serials))
+            return
         file = None
         if is_portable():
             if shutil.disk_usage(tempfile.gettempdir()).free < 2 * size:
@@ -115,8 +134,11 @@ class Segment:
     def holding(cls, data: np.ndarray) -> "Segment | None":
         try:
             segment = cls(len(data))
-            with open(segment._descriptor, "wb", closefd=False) as file:
-                file.write(data.data)
+            if sys.platform == "win32":
+                segment.memory.write(data.data)
+            else:
+                with open(segment._descriptor, "wb", closefd=False) as file:
+                    file.write(data.data)
         except OSError:
             logger.debug("Could not share an array; it is copied instead", exc_info=True)
             return None

@@ -39,13 +39,13 @@ def _start_program(module: str, **variables: str) -> tuple[Connection, "subproce
         ours.setblocking(True)
         theirs.setblocking(True)
         boot = _BOOT.format(path=path, module=module)
-        command = [sys.executable, "-c", boot, str(os.getpid()), str(theirs.fileno())]
-        if os.name == "nt":
-            program = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE)
-            assert program.stdin
-            with program.stdin:
-                program.stdin.write(theirs.share(program.pid))  # type: ignore[attr-defined]
+        arguments = ["-c", boot, str(os.getpid()), str(theirs.fileno())]
+        if sys.platform == "win32":
+            from tfthroughput._exec import windows
+
+            program = windows.start_python(arguments, environment, theirs)
         else:
+            command = [sys.executable, *arguments]
             program = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )

@@ -160,8 +160,11 @@ def kill_group(pid: int) -> None:
 def main() -> None:
     """The entry of a worker that was started as a program."""
     parent = int(sys.argv[1])
-    if os.name == "nt":
-        descriptor = socket.fromshare(sys.stdin.buffer.read()).detach()  # type: ignore[attr-defined]
+    if sys.platform == "win32":
+        from tfthroughput._exec import windows
+
+        windows.end_children_with_this_process()
+        descriptor = socket.fromshare(sys.stdin.buffer.read()).detach()
     else:
         descriptor = int(sys.argv[2])
     run(descriptor, parent)
