@@ -18,6 +18,7 @@ from tfthroughput._core.elements import Structure
 from tfthroughput._core.shared_memory import aligned_copy
 from tfthroughput._core.spec import Shape
 from tfthroughput._tf import bridge, interrupt
+from tfthroughput._util import versions
 
 _plain = tf.autograph.experimental.do_not_convert
 
@@ -29,8 +30,7 @@ def _nested(structure: Structure, tensors: Iterator[Any], dense_shapes: Iterator
         return next(tensors)
     if structure == "sparse":
         sparse = tf.SparseTensor(next(tensors), next(tensors), next(tensors))
-        sparse.set_shape(next(dense_shapes))
-        return sparse
+        return versions.with_static_shape(tf, sparse, next(dense_shapes))
     parts = [_nested(part, tensors, dense_shapes) for part in structure[1]]
     return tuple(parts) if structure[0] == "tuple" else dict(zip(structure[2], parts, strict=True))
 
@@ -57,8 +57,7 @@ def _traced(function: Callable[..., Any], *specs: Any) -> Any:
     is most of the gap between two passes. `Dataset`'s methods cannot pass it, so ops are used.
     """
     attributes = {"experimental_ints_on_device": True}
-    traced = tf.function(function, autograph=False, experimental_attributes=attributes)
-    return traced.get_concrete_function(*specs)
+    return versions.function_with_attributes(tf, function, attributes).get_concrete_function(*specs)
 
 
 def _goes_on(token: Any, flag: Any, *leaves: Any) -> Any:

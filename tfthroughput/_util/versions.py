@@ -4,8 +4,10 @@
 function asks what an object has rather than what its version is, and none imports a framework.
 """
 
+import inspect
 import re
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 # Where Keras 2 keeps its modules: `keras/` up to 2.12, then `keras/src/` and `tf_keras/src/`.
@@ -95,6 +97,25 @@ def sync_devices(tf: Any) -> None:
     for device in tf.config.list_logical_devices("GPU"):
         with tf.device(device.name):
             (tf.zeros(()) + 1).numpy()
+
+
+def function_with_attributes(
+    tf: Any, function: Callable[..., Any], attributes: Mapping[str, Any]
+) -> Any:
+    """A `tf.function` without AutoGraph. Its attributes are private up to TensorFlow 2.12."""
+    if "experimental_attributes" in inspect.signature(tf.function).parameters:
+        return tf.function(function, autograph=False, experimental_attributes=attributes)
+    define = tf.__internal__.function.defun_with_attributes
+    return define(function, attributes=attributes, autograph=False)
+
+
+def with_static_shape(tf: Any, sparse: Any, shape: Any) -> Any:
+    """`sparse`, known to have this shape. The oldest TensorFlows have no method for that."""
+    if hasattr(sparse, "set_shape"):
+        sparse.set_shape(shape)
+    else:
+        sparse._dense_shape_default = tf.TensorShape(shape)
+    return sparse
 
 
 def is_op_determinism_enabled() -> bool:
