@@ -108,7 +108,7 @@ def installed_driver():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pynvml, "nvmlLib", driver.library)
         patch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-        patch.setattr(devices, "_CUDA_LIBRARY", str(driver.folder / "libnvidia-ml.so.1"))
+        patch.setattr(devices, "CUDA_LIBRARY", str(driver.folder / "libnvidia-ml.so.1"))
         patch.setenv("LD_LIBRARY_PATH", str(driver.folder), prepend=os.pathsep)
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         yield driver

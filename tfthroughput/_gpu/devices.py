@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from tfthroughput._gpu.nvml import Card
 from tfthroughput._util.log import logger
 
-_CUDA_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+CUDA_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
 def cuda_cards(cards: Sequence[Card], environ: Mapping[str, str]) -> list[Card]:
@@ -54,7 +54,7 @@ def _uuids_from_cuda() -> list[str]:
     This never calls `cuInit`, which would fix the visible devices and break CUDA in forks.
     """
     try:
-        cuda = ctypes.CDLL(_CUDA_LIBRARY)
+        cuda = ctypes.CDLL(CUDA_LIBRARY)
         count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
         if cuda.cuDeviceGetCount(ctypes.byref(count)):
             return []

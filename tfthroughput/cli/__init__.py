@@ -66,6 +66,12 @@ def _parser() -> argparse.ArgumentParser:
         choices=["tensorflow", "jax", "torch"],
         help="the framework to check (default: the one that Keras uses)",
     )
+    doctor.add_argument(
+        "--self-test",
+        action="store_true",
+        help="train for up to two minutes, and check tfthroughput's own figures on this machine; "
+        "exits with 1 only if a check fails",
+    )
 
     run = add(
         "run",
@@ -151,6 +157,10 @@ def _demo(options: argparse.Namespace) -> int:
 def _dispatch(options: argparse.Namespace) -> int:
     if options.command == "demo":
         return _demo(options)
+    if options.command == "doctor" and options.self_test:
+        from tfthroughput.cli.self_test import self_test
+
+        return self_test(options.backend, options.json)
     if options.command == "doctor":
         from tfthroughput.cli.doctor import doctor
 

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def doctor(backend: str | None, as_json: bool) -> int:
     if sys.stderr.isatty():
         output.say(f"Starting {title(Framework(name))} in a separate process...", sys.stderr)
     machine = inspect_machine()
-    framework, failure = _try_framework(name)
+    framework, failure = try_framework(name, _TIMEOUT_S)
     cause = failure or find_cause(machine, framework)
     clash = find_clash(installed_tensorflows()) if name == "tensorflow" else None
     warning = clash or find_warning(framework)
@@ -55,42 +56,53 @@ def doctor(backend: str | None, as_json: bool) -> int:
                 "gpu_usable": cause is None,
                 "cause": asdict(cause) if cause else None,
                 "warning": asdict(warning) if warning else None,
-                "framework": {k: v for k, v in asdict(framework).items() if k != "log"},
-                "machine": asdict(machine),
+                **facts_as_dict(machine, framework),
             }
         )
     else:
         answer = f"{title(framework)} {'cannot use a' if cause else 'can use the'} GPU."
         notes = [f"Cause: {cause.message}\nFix: {cause.fix}"] if cause else []
         notes += [f"Warning: {warning.message}\nFix: {warning.fix}"] if warning else []
-        output.say("\n\n".join([answer, *notes, _facts(machine, framework)]))
+        output.say("\n\n".join([answer, *notes, facts(machine, framework)]))
     return output.CHECK_FAILED if cause else output.OK
 
 
-def _try_framework(name: str) -> tuple[Framework, Cause | None]:
-    with tempfile.TemporaryDirectory() as folder:
-        notes, log = Path(folder, "notes.json"), Path(folder, "log")
+def run_child(
+    arguments: Sequence[str], environment: Mapping[str, str], timeout_s: float
+) -> tuple[int | None, str]:
+    """Runs `python -m ARGUMENTS`. Returns its exit code, `None` if it timed out, and its output."""
+    with tempfile.TemporaryFile() as log:
         try:
-            with log.open("wb") as stream:
-                code: int | None = subprocess.run(
-                    [sys.executable, "-m", "tfthroughput.cli.probe", name, notes],
-                    env=os.environ | _ENVIRONMENT,
-                    stdin=subprocess.DEVNULL,
-                    stdout=stream,
-                    stderr=stream,
-                    timeout=_TIMEOUT_S,
-                ).returncode
+            code: int | None = subprocess.run(
+                [sys.executable, "-m", *arguments],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                timeout=timeout_s,
+            ).returncode
         except subprocess.TimeoutExpired:
             code = None
+        log.seek(0)
+        return code, log.read().decode(errors="replace")
+
+
+def try_framework(name: str, timeout_s: float) -> tuple[Framework, Cause | None]:
+    """What the framework says of itself, and the cause if it fails on the way."""
+    with tempfile.TemporaryDirectory() as folder:
+        notes = Path(folder, "notes.json")
+        arguments = ["tfthroughput.cli.probe", name, str(notes)]
+        code, log = run_child(arguments, os.environ | _ENVIRONMENT, timeout_s)
         state: dict[str, Any] = {"stage": "import"}
         with tolerating("read the probe's notes", OSError, ValueError):
             state = json.loads(notes.read_text())
-        found = Framework(**state.get("framework", {"name": name}))
-        found = replace(found, log=log.read_text(errors="replace"))
-    return found, None if state["stage"] == "done" else _failure(found, state, code)
+    found = replace(Framework(**state.get("framework", {"name": name})), log=log)
+    return found, None if state["stage"] == "done" else _failure(found, state, code, timeout_s)
 
 
-def _failure(framework: Framework, state: dict[str, Any], code: int | None) -> Cause:
+def _failure(
+    framework: Framework, state: dict[str, Any], code: int | None, timeout_s: float
+) -> Cause:
     name, stage = title(framework), state["stage"]
     doing = {"import": "on import", "list": "while it looks for GPUs", "compute": "on the GPU"}[
         stage
@@ -101,7 +113,7 @@ def _failure(framework: Framework, state: dict[str, Any], code: int | None) -> C
         message = f"{name} is not installed for this Python ({sys.executable})."
         return Cause("not-installed", message, f"Run `{install}`.")
     if error := state.get("error"):
-        message = f"{name} fails {doing}: {_gist(error)}"
+        message = f"{name} fails {doing}: {gist(error)}"
         if any(sign in error.lower() for sign in ("out of memory", "resourceexhausted")):
             return Cause(
                 "gpu-full", message, "Run `nvidia-smi` to see what holds the card's memory."
@@ -110,7 +122,7 @@ def _failure(framework: Framework, state: dict[str, Any], code: int | None) -> C
     if code is None:
         return Cause(
             "no-answer",
-            f"{name} gave no answer {doing} within {_TIMEOUT_S} s.",
+            f"{name} gave no answer {doing} within {timeout_s:.0f} s.",
             "If `nvidia-smi` hangs too, reboot. On a slow network disk, try again.",
         )
     if code in _ILLEGAL_INSTRUCTION:
@@ -121,18 +133,23 @@ def _failure(framework: Framework, state: dict[str, Any], code: int | None) -> C
             "image built for this processor.",
         )
     how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-    last_words = f" Its last message: {_gist(framework.log)}" if framework.log.strip() else ""
+    last_words = f" Its last message: {gist(framework.log)}" if framework.log.strip() else ""
     return Cause("crashed", f"{name} crashes {doing} ({how}).{last_words}", afresh)
 
 
-def _gist(text: str) -> str:
+def gist(text: str) -> str:
     """The line that matters: a failed import ends in a page of general advice."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     errors = [line for line in lines if line.partition(": ")[0].endswith("Error")]
     return (errors or lines)[-1][:400]
 
 
-def _facts(machine: Machine, framework: Framework) -> str:
+def facts_as_dict(machine: Machine, framework: Framework) -> dict[str, Any]:
+    described = {key: value for key, value in asdict(framework).items() if key != "log"}
+    return {"framework": described, "machine": asdict(machine)}
+
+
+def facts(machine: Machine, framework: Framework) -> str:
     container = ", in a container" if machine.in_container else ""
     build = {True: ", built with CUDA", False: ", built without CUDA", None: ""}
     seen = "" if framework.gpus is None else f", GPUs seen: {framework.gpus}"
