@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= $(BIN)/python -m pip install
 
-.PHONY: demo test lint matrix wine
+.PHONY: demo test lint matrix installs wine
 
 demo: .venv/.demo
 	$(BIN)/tfthroughput demo
@@ -14,9 +14,13 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 matrix: .venv/.test
 	$(BIN)/python -m tests.matrix $(ONLY)
+
+installs: .venv/.test
+	$(BIN)/python -m tests.installs $(ONLY)
 
 wine: .venv/.test
 	$(BIN)/python -m tests.wine $(if $(ONLY),-m pytest -q $(ONLY))

@@ -11,6 +11,7 @@ from tfthroughput._data.pipeline import dry_run
 from tfthroughput._data.plan import Plan
 from tfthroughput._state.source import source_of
 from tfthroughput._tf.bridge import GraphLoader
+from tfthroughput._util.requirements import needed_by
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -72,7 +73,8 @@ def to_tf_dataset(
         A `tf.data.Dataset`. Each iteration over it is one epoch of the source.
     """
     options = {name: value for name, value in locals().items() if name != "source"}
-    from tfthroughput._tf import graph
+    with needed_by("to_tf_dataset"):
+        from tfthroughput._tf import graph
 
     loader = GraphLoader(source, **options)
     try:
