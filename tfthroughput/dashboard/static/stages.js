@@ -5,13 +5,14 @@ import { bar, element, number, percent } from "./dom.js";
 const isKnown = Number.isFinite;
 const workers = (count) => `${count} worker${count === 1 ? "" : "s"}`;
 
-export function pipeline({ stages, converter, reuse_hit_rate: hitRate }) {
+export function pipeline(report) {
+  const { stages, converter, reuse_hit_rate: hitRate } = report;
   const reuse = isKnown(hitRate) && element("span.reuse", `Reuse hit rate ${percent(hitRate)}.`);
   if (!stages.length && !converter && !reuse) return [];
   const legend = element("span.legend", "Each stage’s share of the time");
   return element(
     "div.pipeline",
-    stages.length > 0 && [element("div.caption", element("h3", "The input pipeline"), legend), element("ol.stages", stages.map(stage))],
+    stages.length > 0 && [element("div.caption", element("h3", "The input pipeline"), legend), element("ol.stages", stages.map(stage), model(report))],
     (converter || reuse) && element("p.workers", converter && converted(converter), converter && reuse && " ", reuse),
   );
 }
@@ -26,6 +27,11 @@ function stage({ name, file, place, share, ms_per_element: ms, parallelism, is_l
     isKnown(parallelism) && parallelism > 1 && element("span", `${Math.round(parallelism)} in parallel`),
     limits && element("b.mark", "Limiting"),
   );
+}
+
+function model({ step_ms: ms, compute_fraction: share }) {
+  const time = isKnown(ms) && isKnown(share) && element("span", `${number(ms * share)} ms a step`);
+  return element("li.model", element("b", "Model"), time);
 }
 
 function converted({ strategy, workers: count, busy_fraction: busy }) {
