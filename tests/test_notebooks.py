@@ -18,7 +18,9 @@ SHOWN = {
         "notebook cell",
         "image = ",
         "rewritten",
+        "Reuse hit rate",
         "x as fast as",
+        "Wrote ",
     ],
     "2-bring-your-own-generator": [
         "rewritten",
@@ -27,6 +29,7 @@ SHOWN = {
         "Every record once: True",
         "Same records: True",
         "New noise: True",
+        "Records in each epoch: [96, 96]",
     ],
     "3-gpu-memory-and-doctor": ["NVIDIA driver", "Largest batch: 128"],
 }
