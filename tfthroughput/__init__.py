@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tfthroughput._data.plan import Plan
     from tfthroughput._diagnosis import Report
     from tfthroughput._monitor import GpuMonitor, ThroughputMonitor, watch
-    from tfthroughput.convert import explain, to_tf_dataset
+    from tfthroughput.convert import explain, to_tf_dataset, tune
 
 __all__ = [
     "GpuMonitor",
@@ -27,6 +27,7 @@ __all__ = [
     "explain",
     "memory",
     "to_tf_dataset",
+    "tune",
     "watch",
 ]
 
@@ -38,6 +39,7 @@ _HOMES = {
     "ThroughputMonitor": "_monitor",
     "explain": "convert",
     "to_tf_dataset": "convert",
+    "tune": "convert",
     "watch": "_monitor",
 }
 

@@ -1,7 +1,9 @@
-"""`to_tf_dataset` and `explain`."""
+"""`to_tf_dataset`, `tune` and `explain`."""
 
+import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,7 @@ from tfthroughput._data.pipeline import dry_run
 from tfthroughput._data.plan import Plan
 from tfthroughput._state.source import source_of
 from tfthroughput._tf.bridge import GraphLoader
+from tfthroughput._util.notices import printable
 from tfthroughput._util.requirements import needed_by
 
 if TYPE_CHECKING:
@@ -48,6 +51,7 @@ def to_tf_dataset(
     Args:
         source: A generator, a generator function, an object with `__len__` and `__getitem__`
             (such as a `PyDataset`), any iterable, or a callable that returns one batch a call.
+            A `tf.data.Dataset` is tuned as by `tune`, and takes `workers`, `seed` and `executor`.
         workers: How many worker processes to use, up to 1,024. `"auto"` adapts to the load, the
             cores and the free memory. `0` runs the source untouched in this process. From 1 up,
             the number never changes the data.
@@ -73,6 +77,9 @@ def to_tf_dataset(
         A `tf.data.Dataset`. Each iteration over it is one epoch of the source.
     """
     options = {name: value for name, value in locals().items() if name != "source"}
+    if _is_dataset(source):
+        _check_options_for_a_dataset(options)
+        return _tuned(source, workers=workers, seed=seed, executor=executor)
     with needed_by("to_tf_dataset"):
         from tfthroughput._tf import graph
 
@@ -82,6 +89,59 @@ def to_tf_dataset(
     except BaseException:
         loader.close()
         raise
+
+
+def tune(dataset: "tf.data.Dataset") -> "tf.data.Dataset":
+    """Makes a `tf.data` pipeline faster, and prints each change.
+
+    A `map` or an `interleave` gets parallel calls, the pipeline gets a prefetch, and the Python in
+    `numpy_function`, `py_function` and `from_generator` moves to worker processes, under the
+    guards of `to_tf_dataset`. A step that holds state, or that cannot be rebuilt, stays as it is.
+
+    Example:
+
+    ```python
+    model.fit(tune(dataset), epochs=10)
+    ```
+
+    Args:
+        dataset: The pipeline. It is not changed, though its first few elements may be read.
+
+    Returns:
+        A dataset with the same elements in the same order. Random steps keep their distribution.
+    """
+    if not _is_dataset(dataset):
+        raise TypeError(
+            "`tune` needs a `tf.data.Dataset`. For a Python source, use `to_tf_dataset`. "
+            f"Received: an object of type {type(dataset).__name__}"
+        )
+    return _tuned(dataset)
+
+
+def _is_dataset(source: Any) -> bool:
+    tensorflow = sys.modules.get("tensorflow")
+    return tensorflow is not None and isinstance(source, tensorflow.data.Dataset)
+
+
+def _check_options_for_a_dataset(options: dict[str, Any]) -> None:
+    defaults = to_tf_dataset.__kwdefaults__ or {}
+    given = {name for name, value in options.items() if value is not defaults[name]}
+    if others := sorted(given - {"workers", "seed", "executor"}):
+        raise TypeError(
+            f"`{others[0]}` is for Python sources. Build a tf.data.Dataset with its own methods, "
+            "such as `.cache()` and `.batch()`, and then pass it with no such option."
+        )
+    with seeding.borrowed(0):  # A wrong value must raise, and not only keep a step from moving.
+        checked(**{name: value for name, value in options.items() if name != "output_signature"})
+
+
+def _tuned(dataset: "tf.data.Dataset", **options: Any) -> "tf.data.Dataset":
+    from tfthroughput._tf.tune import tune_dataset
+
+    tuned, notes = tune_dataset(dataset, functools.partial(to_tf_dataset, **options))
+    for note in notes:
+        print(printable(f"tune: {note}"))
+    return tuned
 
 
 def explain(source: Any, **options: Any) -> Plan:

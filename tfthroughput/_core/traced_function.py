@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tfthroughput._core.autograph import as_written
 from tfthroughput._util import usercode
 
 Line = tuple[str, int]
@@ -35,7 +36,7 @@ def closure_of(function: Any) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, cells, strict=True))
 
 
-def python_function(token: bytes) -> Callable[..., Any]:
+def _python_function(token: bytes) -> Callable[..., Any]:
     """The user's function behind the token of a `numpy_function` or a `py_function`."""
     function = _script_ops()._py_funcs._funcs[token.decode()]
     if isinstance(function, _script_ops().EagerFunc):
@@ -116,14 +117,14 @@ class TracedFunction:
     def python_functions(self) -> list[Callable[..., Any]]:
         """The user's Python that runs for each call, generators included."""
         found: list[Callable[..., Any]] = []
-        for function in map(python_function, self._contents[1]):
+        for function in map(_python_function, self._contents[1]):
             if _is_from_generator(function) or hasattr(
                 getattr(function, "__self__", None), "iterator_completed"
             ):
                 function = _generator_of(function)
             if not any(function is known for known in found):
                 found.append(function)
-        return found
+        return list(map(as_written, found))
 
     @functools.cached_property
     def _stateful_ops(self) -> set[str]:

@@ -66,7 +66,7 @@ class Epochs:
         runner = self.pipeline.runner
         if self._is_closed:
             raise RuntimeError("This loader has been closed. Make a new one.")
-        if runner.is_in_process and runner.source.kind != "indexed":
+        if runner.is_in_process and runner.source.kind != "indexed" and not runner.is_local:
             self._end_other_readers()
         with self._lock:
             epoch, self._unread = self._unread, None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfthroughput._core import seeding
 from tfthroughput._core.stage import Blocks, Stage
+from tfthroughput._data import local_source
 from tfthroughput._data.options import Options
 from tfthroughput._data.plan import Plan, choose, serial_plan
 from tfthroughput._data.runners import Pools
@@ -50,13 +51,16 @@ class SourceRunner:
     Attributes:
         plan: Kept up to date with what the guards find.
         is_in_process: Whether the user's own objects run the source, on a thread.
+        is_local: Whether that is by design, and several epochs may be read at once.
     """
 
     def __init__(self, source: Source, options: Options, reuse: "StageReuse | None" = None) -> None:
         self._reuse = reuse
         self.source, self.options, self.pools = source, options, Pools(options)
         self.plan = Plan("serial", "`workers=0` runs the source untouched in this process.")
-        self.is_in_process = options.workers == 0
+        self.is_local = isinstance(source.value, local_source.LocalSource)
+        self.plan = local_source.PLAN if self.is_local else self.plan
+        self.is_in_process = options.workers == 0 or self.is_local
         self._lock = threading.RLock()
         self._carried = Carried()
         self._capture: Capture | None = None

@@ -106,6 +106,10 @@ def _for_pipeline(run: Measurements, limits: Thresholds) -> Advice:
             text = f"Nothing: {label(stage)} is filling a cache, which later epochs will read."
         else:
             text = f"Make {label(stage)} do less, or get more cores or faster storage."
+            if (stage.parallelism or 1) > 1 and not stage.asks_parallel:
+                text += (
+                    " TensorFlow has made it parallel already, so num_parallel_calls adds nothing."
+                )
         return Advice(f"{text} {at_best(run)}")
     action = "Wrap the dataset in tfthroughput.tune()"
     if run.source.hot_lines:

@@ -151,7 +151,7 @@ def _refuse_data(value: object) -> None:
     is_table = package_of(value) in ("pandas", "tensorflow", "jax", "jaxlib") or name == "Tensor"
     are_arrays = isinstance(value, tuple) and value and all(hasattr(v, "shape") for v in value)
     if hasattr(value, "element_spec"):
-        advice = "It is a tf.data.Dataset already: pass it to `fit` as it is."
+        advice = "It is a tf.data.Dataset already: pass it to `fit` as it is, or through `tune`."
     elif isinstance(value, str | bytes | os.PathLike):
         advice = (
             "To read files, pass a generator that loads them, or use "
