@@ -3,7 +3,8 @@
     python -m tests.reuse.programs FIRST_SEED COUNT [--workers]
 
 Here every cut counts as worth making, the choice among them is random, and no hit is spot-checked,
-so whatever the rules allow does get reused. With `--workers` the programs go through `Loader`.
+so whatever the rules allow does get reused. With `--workers` the programs go through `Loader`
+instead, with nothing changed, which covers the split loop too.
 """
 
 # ruff: noqa: E501 - one fragment a line
@@ -20,7 +21,7 @@ from unittest import mock
 
 import numpy as np
 
-from tests.reuse.helpers import frozen, hits, module_of, reusing, seed
+from tests.reuse.helpers import frozen, hits, module_of, reusing, seed, settle
 from tfthroughput._reuse import attempt, files, site
 
 COUNT, EPOCHS = 5, 5
@@ -215,6 +216,16 @@ WORK = [
     "out.append(np.sinh(np.tanh(x)))",
     "LOG.append(np.size(x))",
     "np.random.seed(i)",
+    "k = (k + 1) % len(data.paths)",
+    "k += 1",
+    "out.append(i)",
+    "SETTINGS['sizes'][0] = epoch",
+    "SETTINGS['sizes'].append(i)\nx = np.hypot(x, SETTINGS['sizes'][-1])",
+    "TABLE[i, 0] = epoch",
+    "alias = TABLE.T\nx = np.tanh(x)\nalias[0] = epoch % 2\nx = np.hypot(x, TABLE[i])",
+    "alias = TABLE\nx = np.tanh(x)\nalias += epoch % 2\nx = np.hypot(x, TABLE[i])",
+    "if epoch == 3 and i == 1:\n    break",
+    "if epoch == 4 and np.median(x) > 0.1:\n    return",
     "yield np.cbrt(x)",
 ]  # fmt: skip
 
@@ -254,9 +265,12 @@ CHANGES = [
 ]
 
 
-def compose(number):
+def compose(number, is_slow=False):
     rng = random.Random(number)
     parts = [rng.choice(READS), *rng.choices(WORK + READS[:4], k=rng.randint(1, 6))]
+    if is_slow:  # Workers reuse only what really takes time.
+        parts.insert(rng.randint(1, len(parts)), "x = slow(np.copy(x))")
+        parts.insert(1, "x = slow(x)")
     return PRELUDE + LOOP.format(
         epochs=EPOCHS,
         shuffle=rng.choice(["pass", "random.shuffle(data.paths)"]),
@@ -305,6 +319,31 @@ def eager(number):
         yield
 
 
+def loaded(number, folder, reuse):
+    """The program's elements from a `Loader`, and the number of hits."""
+    from tfthroughput import Loader
+
+    module = module_of(compose(number, is_slow=True))
+    data = module.Data(make_files(folder))
+    settle()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            loader = Loader(module.source(data), workers=2, seed=number, reuse=reuse)
+        except Exception as error:
+            return [type(error)], 0
+    with loader:
+        if loader._epochs.pipeline.runner.is_in_process:  # There, nothing is seeded or reused.
+            return [], 0
+        elements = collect(np.ravel(part).tobytes() for element in loader for part in element)
+        return elements, hits(loader._epochs.pipeline.reuse) if reuse else 0
+
+
+def compare_in_workers(number, folder):
+    (plain, _), (reused, found) = loaded(number, folder, False), loaded(number, folder, True)
+    return plain == reused, found
+
+
 def compare(number, folder):
     """Returns whether the program gave the same with reuse as without, and the number of hits."""
     module = module_of(compose(number))
@@ -317,7 +356,7 @@ def compare(number, folder):
         return collect(module.source(data)) == plain, hits(session)
 
 
-def main(first, count):
+def main(first, count, compare):
     wrong, total, reused = [], 0, 0
     with tempfile.TemporaryDirectory() as folder:
         for number in range(first, first + count):
@@ -331,4 +370,4 @@ def main(first, count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))
+    sys.exit(main(*map(int, sys.argv[1:3]), compare_in_workers if sys.argv[3:] else compare))

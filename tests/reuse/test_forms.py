@@ -60,6 +60,18 @@ REUSED = {
             pixels = np.array(pixels[:9, :9])
             return pixels + random.random()
     """,
+    "a check for a bad file, and bookkeeping": """
+        def load(path, labels=np.zeros(2)):
+            names, count = [], 0
+            image = Image.open(path)
+            if image is None:
+                return None
+            names.append(path)
+            labels[0] = len(path)
+            count += 1
+            image = slow(image.resize((16, 16)))
+            return image.rotate(random.random()), names, count
+    """,
     "a palette image": """
         def load(path):
             mask = slow(Image.open(path).quantize(8)).resize((16, 16))

@@ -10,19 +10,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from xxhash import xxh3_128_digest
 
 from tfthroughput._reuse import effects, files
+from tfthroughput._reuse.chains import Gap
 from tfthroughput._reuse.effects import Trace
 from tfthroughput._reuse.keys import GENERATORS, UNKNOWN, Key, Scope, Unkeyable
 from tfthroughput._reuse.program import Program
 from tfthroughput._reuse.site import LEAST_GAIN_S, Site, gain_of
 from tfthroughput._reuse.store import Entry, Store
 from tfthroughput._reuse.values import Encoder, Unstorable, decode
+from tfthroughput._state.kinds import package_of
 from tfthroughput._util.log import logger
 
 _CONVERSIONS = (int, float, bool, round, min, max, len, abs)
-_LEAST_OWN_S, _LEAST_UNSEEN_GAIN_S = 0.001, 0.001
+_LEAST_OWN_S, _LEAST_UNSEEN_GAIN_S = 0.002, 0.001
 _SMALL_BYTES = 4096
 MISMATCH = "gave another result for the same inputs"
 
@@ -60,12 +63,17 @@ class _Keys:
         self.at: dict[int, bytes] = {}
         self.inputs: list[bytes] = []
         self.objects = key.objects
+        written: list[Any] = []
         for number in range(site.first, end):
             step = site.chain.steps[number]
             try:
                 for gap in step.gaps if number > site.first else ():
-                    _check_draws(gap.functions, Key(context.program), scope)
-                self.inputs.append(key.read(step.term, scope))
+                    written += _written_by(gap, Key(context.program), scope)
+                    scope.variables.update(dict.fromkeys(gap.binds, UNKNOWN))
+                inputs = key.read(step.term, scope)
+                if any(_overlap(a, b) for a in written for b in (*key.objects, *key.tables)):
+                    raise Unkeyable("an input that is written to between two steps")
+                self.inputs.append(inputs)
             except Unkeyable as error:
                 logger.debug("No key at %s:%d: %s", site.chain.file, step.lines[0], error)
                 break
@@ -73,13 +81,26 @@ class _Keys:
             scope.variables.update(dict.fromkeys(step.binds, UNKNOWN))
 
 
-def _check_draws(functions: tuple[Any, ...], key: Key, scope: Scope) -> None:
-    """A statement between two steps may only draw: anything else could change their inputs."""
-    for term in functions:
+def _written_by(gap: Gap, key: Key, scope: Scope) -> list[Any]:
+    """What a statement between two steps changes. Anything unknown could change their inputs."""
+    for term in gap.functions:
         function = key.peek(term, scope)
         is_draw = type(getattr(function, "__self__", None)) in GENERATORS
         if not is_draw and not any(function is known for known in _CONVERSIONS):
             raise Unkeyable("a call between two steps")
+    written = key.peek(gap.written, scope) if gap.written else 0
+    if isinstance(written, int | float | np.number):
+        return []
+    if type(written) not in (list, np.ndarray):
+        raise Unkeyable("a write between two steps")
+    return [written]
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        return np.may_share_memory(one, other)
+    is_opaque = package_of(other) in ("pandas", "PIL")  # These may look into an array.
+    return one is other or (is_opaque and isinstance(one, np.ndarray))
 
 
 def look_up(context: Context, site: Site, scope: Scope) -> "Hit | Recording | None":
@@ -154,7 +175,7 @@ class Recording(Trace):
             self._target = site.best_cut(self._last)
         self._is_wanted = seen is not None or site.admits_at_once
         self.mutes = self._target is not None and self._is_wanted
-        self.seconds = self._inner_s = self._inner_cpu_s = 0.0
+        self.seconds = self._cpu_s = self._inner_s = self._inner_cpu_s = 0.0
         self._inner_bytes, self._is_batch = 0, False
         self._inner_places: set[int] = set()
         self._bound: set[str] = set()
@@ -169,7 +190,7 @@ class Recording(Trace):
     def resume(self) -> None:
         """A statement begins. What happened since the last one runs on a hit too."""
         self.obstacle, self._draws = None, self._context.draws()
-        self._since = time.perf_counter()
+        self._since = time.perf_counter(), time.thread_time()
 
     def note_inner(self, seconds: float, size: int, cpu_s: float, is_batch: bool = False) -> None:
         """A site in a function that these steps call has found its own work worth reusing."""
@@ -183,7 +204,8 @@ class Recording(Trace):
 
     def after(self, number: int, value: Any, variables: Callable[[], Mapping[str, Any]]) -> bool:
         """A step has ended. Returns whether the recording goes on."""
-        self.seconds += time.perf_counter() - self._since
+        self.seconds += time.perf_counter() - self._since[0]
+        self._cpu_s += time.thread_time() - self._since[1]
         site, step = self.site, self.site.chain.steps[number]
         self._bound |= step.binds
         if self._is_batch:
@@ -213,7 +235,7 @@ class Recording(Trace):
                 self._consider(number, encoder)
         if number in (self._target, self._last) or (number == self._enough and self._best):
             return self._finish(is_complete=number == self._last or self._seen is None)
-        self._since = time.perf_counter()
+        self._since = time.perf_counter(), time.thread_time()
         return True
 
     def _encoder(self, result: Any) -> Encoder | None:
@@ -242,12 +264,17 @@ class Recording(Trace):
         self._gains[number] = gain
 
     def _beats_inner(self, size: int) -> bool:
-        own_s = time.thread_time() - self._start_cpu_s - self._inner_cpu_s
+        own_s = self._cpu_s - self._inner_cpu_s
         is_better = size * 2 < self._inner_bytes or own_s > max(_LEAST_OWN_S, self._inner_s / 4)
         return is_better or not self._inner_places
 
     def abandon(self) -> None:
         effects.current.trace = self.outer
+
+    def leave(self) -> None:
+        """An error or a jump has left the steps."""
+        self.abandon()
+        self.site.note_gain(self.site.gains is not None)
 
     def _finish(self, is_complete: bool) -> bool:
         self.abandon()

@@ -7,19 +7,20 @@ runs; the rules here only make sure that skipping can be expressed.
 """
 
 import ast
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from tfthroughput._reuse import liveness
 from tfthroughput._reuse.liveness import Liveness, Names, bound_by, mentioned, read_by
-from tfthroughput._reuse.terms import Extractor, Name, Other, Term
+from tfthroughput._reuse.terms import ITERATION, Extractor, Name, Other, Term
 from tfthroughput._rewrite import calls
-from tfthroughput._rewrite.normalise import RUNTIME, name_of
+from tfthroughput._rewrite.normalise import RUNTIME, appended, name_of
 
 _MEMBERS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, ast.Delete, ast.Pass)
 _COMPOUND = (ast.If, ast.For, ast.While, ast.With, ast.Try)
-_NEVER_INSIDE = (ast.Yield, ast.YieldFrom, ast.Return, ast.NamedExpr, ast.FunctionDef, ast.ClassDef)
+_NEVER_INSIDE = (ast.Yield, ast.YieldFrom, ast.NamedExpr, ast.FunctionDef, ast.ClassDef)
 _ORDERED = (ast.Call, ast.Attribute, ast.BinOp, ast.UnaryOp, ast.Subscript, ast.Tuple, ast.List)
 _GENERATOR = re.compile(r"(^|[._])(random|rng|prng|random_state|rs)\.\w+$")
 _CONVERSIONS = frozenset({"int", "float", "bool", "round", "min", "max", "len", "abs"})
@@ -28,11 +29,17 @@ _MAY_BE_HEAVY = frozenset({"array", "asarray", "rotate", "get", "normal", "sampl
 
 @dataclass(frozen=True)
 class Gap:
-    """A random draw that stands between two steps, and runs on a hit too."""
+    """A draw or some bookkeeping that stands between two steps, and runs on a hit too.
+
+    Attributes:
+        functions: What it calls, which must turn out to be generators' methods or conversions.
+        written: The list or array that it puts something into, if any.
+    """
 
     names: Names
     binds: Names
     functions: tuple[Term, ...]
+    written: Term | None
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class Step:
         lines: The first and last line of its statement.
         may_start: Whether it opens a statement that may be costly.
         ends_statement: False if the step is a part of an expression, whose value is a result.
-        gaps: The draws just before it.
+        gaps: Those just before it.
         opened: If it begins the body of `with open(...) as name`, that name.
     """
 
@@ -91,6 +98,16 @@ def _may_be_costly(node: ast.AST) -> bool:
     return loops or bool(names - calls.CHEAP or names & _MAY_BE_HEAVY)
 
 
+def _needed_for_costly(statements: list[ast.stmt]) -> set[ast.stmt]:
+    """The costly statements, and those that give them values."""
+    needed, names = set(), set[str]()
+    for statement in reversed(statements):
+        if _may_be_costly(statement) or names & {*bound_by(statement), *_written_roots(statement)}:
+            needed.add(statement)
+            names |= read_by(statement)
+    return needed
+
+
 def _is_lookup(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute):
         return _is_lookup(node.value)
@@ -105,13 +122,6 @@ def _first_calls(node: ast.AST | None) -> Iterator[ast.expr]:
         children = list(ast.iter_child_nodes(node)) if isinstance(node, _ORDERED) else []
         values = [child.value if isinstance(child, ast.keyword) else child for child in children]
         node = next((v for v in values if isinstance(v, ast.expr) and not _is_lookup(v)), None)
-
-
-def _leaves_loop(node: ast.AST) -> bool:
-    if isinstance(node, ast.For | ast.While):
-        return any(map(_leaves_loop, node.orelse))
-    is_jump = isinstance(node, ast.Break | ast.Continue)
-    return is_jump or any(map(_leaves_loop, ast.iter_child_nodes(node)))
 
 
 def _written_roots(statement: ast.stmt) -> Iterator[str]:
@@ -130,7 +140,9 @@ def _written_roots(statement: ast.stmt) -> Iterator[str]:
 
 
 def stores_attribute(node: ast.AST) -> bool:
-    return isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
+    """The split's note that a jump follows does not count: a jump ends the recording."""
+    is_store = isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
+    return is_store and not ast.unparse(node).startswith(ITERATION)
 
 
 def is_stream_switch(statement: ast.stmt) -> bool:
@@ -162,9 +174,12 @@ class Finder:
         """All of one body of `parent` in order: chains, and lone statements without steps."""
         chain: list[Link] = []
         gaps: list[Gap] = []
+        needed = _needed_for_costly(statements)
         for statement in statements:
             bound = frozenset[str]().union(*(s.binds for link in chain for s in link.steps))
-            gap = self._gap(statement) if chain else None
+            is_apart = statement not in needed or any(_written_roots(statement))
+            is_apart &= not mentioned(statement) & bound
+            gap = self._gap(statement, bound) if chain and (is_apart or _draws(statement)) else None
             if gap or (chain and is_stream_switch(statement)):
                 chain.append(Link(statement))
                 gaps += [gap] if gap else []
@@ -206,9 +221,21 @@ class Finder:
             for part in ast.walk(node)
         )
 
-    def _gap(self, statement: ast.stmt) -> Gap | None:
-        binds = liveness.replaced_by(statement)
+    def _gap(self, statement: ast.stmt, bound: Names) -> Gap | None:
         found = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
+        written: ast.expr | None = None
+        if call := appended(statement):
+            written, found = call.func.value, found[1:]  # type: ignore[attr-defined]
+        elif isinstance(statement, ast.Assign | ast.AugAssign):
+            targets = getattr(statement, "targets", None) or [statement.target]  # type: ignore[union-attr]
+            if isinstance(statement, ast.AugAssign):  # In place, if it is an array.
+                written = ast.Name(getattr(statement.target, "id", ""), ast.Load())
+            if len(targets) == 1 and isinstance(targets[0], ast.Subscript):
+                written = targets[0].value
+            elif any(_written_roots(statement)):
+                return None
+        else:
+            return None
         is_plain = all(
             _is_lookup(call.func)
             and (is_draw(call) or name_of(call.func) in _CONVERSIONS)
@@ -216,14 +243,15 @@ class Finder:
             and all(keyword.arg not in ("out", "key", None) for keyword in call.keywords)
             for call in found
         )
-        if not (binds and is_plain and _draws(statement) and self._can_skip(statement)):
+        if not (is_plain and self._can_skip(statement)):
             return None
-        if any(_written_roots(statement)) or self._liveness.on_error[statement]:
+        if self._liveness.on_error[statement] & bound:  # A handler would see later values.
             return None
         if bound_by(statement) & (self._outer_names | self._captured):
             return None
-        functions = tuple(self._extractor(None).term(call.func, frozenset()) for call in found)
-        return Gap(mentioned(statement), bound_by(statement), functions)
+        term = functools.partial(self._extractor(None).term, hidden=frozenset())
+        functions = tuple(term(call.func) for call in found)
+        return Gap(mentioned(statement), bound_by(statement), functions, written and term(written))
 
     def _link(self, statement: ast.stmt, bound: Names, gaps: tuple[Gap, ...]) -> Link:
         link, binds = Link(statement), bound_by(statement)
@@ -233,7 +261,6 @@ class Finder:
         link.is_whole = (
             isinstance(statement, (*_MEMBERS, *_COMPOUND))
             and self._can_skip(statement)
-            and not _leaves_loop(statement)
             and not any(map(_draws, always_run))
             and not binds & self._outer_names
             and set(_written_roots(statement)) <= bound | binds

@@ -154,12 +154,12 @@ def _is_harmless(value: Any, program: Program, depth: int = 0) -> bool:
 def _note_paths(reader: Any, values: list[Any]) -> None:
     """Notes the first text that a reader is given, and any other that names a file."""
     flat = [item for v in values for item in (v if type(v) in (list, tuple) else [v])]
-    is_raw = getattr(reader, "__name__", "") in ("imread", "open", "read_file", "exists", "isfile")
+    module, name = purity.name_of(reader) or ("", "")
+    is_raw = name in ("imread", "open", "read_file", "exists", "isfile")
     texts = [v for v in flat if isinstance(v, str | os.PathLike) or (is_raw and type(v) is bytes)]
     paths = list(map(os.fsdecode, texts))
     for path in paths[:1] + list(filter(os.path.isfile, paths[1:])):
         note_file(path)
-    module, name = purity.name_of(reader) or ("", "")
     needs_file = name == "VideoCapture" or module.startswith("tensorflow")
     if needs_file and not (paths and os.path.isfile(paths[0])):
         refuse("a camera, a stream or a file that is not named by a string")

@@ -23,7 +23,7 @@ from xxhash import xxh3_128_hexdigest
 
 from tfthroughput._reuse import chains
 from tfthroughput._reuse.chains import Finder, Link
-from tfthroughput._reuse.liveness import Names, bound_by, mentioned
+from tfthroughput._reuse.liveness import COMPREHENSIONS, DEFERRED, Names, bound_by, mentioned
 from tfthroughput._reuse.program import BUILTIN, Chain
 from tfthroughput._reuse.terms import Extractor, Name, Other, Term, parameters_of
 from tfthroughput._rewrite.normalise import RUNTIME, bodies, template
@@ -51,6 +51,16 @@ def _is_payload(statement: ast.stmt) -> bool:
     return test in (f"{RUNTIME}.full", f"{RUNTIME}.payload()")
 
 
+def _is_bookkeeping(statement: ast.stmt) -> bool:
+    """Whether this is a plain assignment of the cursor's, such as `i = (i + 1) % len(paths)`."""
+    is_assignment = isinstance(statement, ast.Assign | ast.AugAssign)
+    return is_assignment and not any(
+        isinstance(node, (*DEFERRED, *COMPREHENSIONS, ast.Yield, ast.YieldFrom))
+        or (isinstance(node, ast.Call) and getattr(node.func, "id", None) != "len")
+        for node in ast.walk(statement)
+    )
+
+
 def _join_payloads(statements: list[ast.stmt]) -> None:
     """Puts consecutive statements that the split has guarded one by one under one guard."""
     joined: list[Any] = []
@@ -64,6 +74,9 @@ def _join_payloads(statements: list[ast.stmt]) -> None:
                 last.body.append(ast.copy_location(ast.Expr(statement.test), statement))
             last.body += statement.body
             last.orelse += statement.orelse
+        elif last and not yields and _is_bookkeeping(statement):
+            last.body.append(statement)
+            last.orelse.append(_unshared(statement))
         else:
             joined.append(statement)
     statements[:] = joined

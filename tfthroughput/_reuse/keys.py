@@ -82,6 +82,7 @@ class Key:
 
     Attributes:
         objects: The mutable objects that went into it.
+        tables: The containers from which single items went into it.
     """
 
     def __init__(self, program: Program) -> None:
@@ -90,6 +91,7 @@ class Key:
         self._numbers: dict[int, int] = {}
         self._parts = self._depth = 0
         self.objects: list[Any] = []
+        self.tables: list[Any] = []
 
     def read(self, term: Term, scope: Scope) -> bytes:
         """The digest of what `term` reads. Objects from earlier calls count only by number."""
@@ -183,6 +185,7 @@ class Key:
         if kind is collections.defaultdict:
             is_table = large.is_immutable(index) and index in base
         if is_table and _is_index(index):
+            self.tables.append(base)
             try:
                 return base[index]
             except (LookupError, TypeError, ValueError):
@@ -324,6 +327,8 @@ class Key:
 
     def _code_or_instance(self, value: Any) -> None:
         kind: Any = type(value)
+        if value is builtins.open:
+            return
         if is_users(value):
             if self._functions.get(mark_of(value)) is None:
                 raise Unkeyable(f"the function {value.__name__}")

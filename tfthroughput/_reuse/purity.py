@@ -4,6 +4,7 @@ This is a list of what is known. Any other call is taken to draw, to read the cl
 effect, and the work around it is not reused.
 """
 
+import builtins
 import enum
 import functools
 import re
@@ -120,6 +121,8 @@ def receiver_of(function: Any) -> Any:
 def name_of(function: Any) -> tuple[str, str] | None:
     """The module and name of a library function, method or class; None for other callables."""
     name = getattr(function, "__name__", "")
+    if function is builtins.open:  # Workers have a stand-in for it.
+        return "builtins", "open"
     if isinstance(function, np.ufunc):
         return None if "vectorized" in name else ("numpy", name)
     if isinstance(function, types.MethodType):

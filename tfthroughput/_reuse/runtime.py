@@ -77,7 +77,7 @@ class Run:
 
     def __exit__(self, *_: object) -> None:
         if self._recording:
-            self._recording.abandon()
+            self._recording.leave()
 
     def enters(self, step: int, element: FunctionType | None = None) -> bool:
         """Whether the statement that begins with this step runs."""

@@ -8,7 +8,9 @@ import ast
 from typing import Any, NamedTuple
 
 from tfthroughput._reuse.liveness import COMPREHENSIONS, Names, bound_by
+from tfthroughput._rewrite.normalise import RUNTIME
 
+ITERATION = f"{RUNTIME}_iteration"  # How the names of the split's own variables begin.
 Term = Any  # One of the classes below.
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "floordiv"}
 _OPERATORS |= {ast.Mod: "mod"}
@@ -82,7 +84,8 @@ class Extractor:
         if isinstance(node, ast.Name):
             if node.id == "super" and self._receiver:
                 return Other((Name(self._receiver),))
-            return Other() if node.id in hidden or type(node.ctx) is ast.Store else Name(node.id)
+            is_own = node.id in hidden or node.id.startswith(ITERATION)
+            return Other() if is_own or type(node.ctx) is ast.Store else Name(node.id)
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
             return Attribute(self.term(node.value, hidden), self._mangled(node.attr))
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
