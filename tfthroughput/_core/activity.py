@@ -10,10 +10,16 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class ReuseStatus:
-    """What `reuse=` has done. `misses` leaves out the first pass over the data."""
+    """What `reuse=` has done.
+
+    Attributes:
+        misses: Those after the first pass over the data.
+        is_filling: Whether results are being stored, and none has been asked for again yet.
+    """
 
     hits: int
     misses: int
+    is_filling: bool
     is_full: bool
     budget_bytes: int
 

@@ -38,8 +38,10 @@ class Reuse(Session):
 
     def status(self) -> ReuseStatus:
         counts = self.counts()
+        hits = sum(site.hits for site in counts)
         return ReuseStatus(
-            hits=sum(site.hits for site in counts),
+            hits=hits,
+            is_filling=not hits and any(site.first_misses for site in counts),
             misses=sum(site.misses for site in counts),
             is_full=any(site.refused for site in counts),
             budget_bytes=self.budget_bytes,

@@ -126,6 +126,10 @@ def feeding_advice(run: Measurements, limits: Thresholds) -> Advice:
     if source.converter:
         text = _for_converted(run, source.converter, limits)
         step_s = run.times.per_step(run.times.total_s)
+        if source.reuse and source.reuse.is_filling and not source.reuse.is_full:
+            text = (
+                "Go on: reuse is filling its store, and helps from the second pass over the data."
+            )
         if gain := reuse_gain(run, limits, step_s):
             is_serial = source.converter.strategy == "serial"
             return Advice(f"{text} {gain[0]}") if is_serial else Advice(*gain)

@@ -257,7 +257,7 @@ class Loop:
             self.statistics.contention.add(times, hurried=record.hurried, gil_is_held=held)
         self.statistics.add(step, got[-1].shapes if got else (), compiles=record.compiles)
         corrected = step._replace(times=self.statistics.contention.corrected(times))
-        self._exceptional.add(corrected, is_first=first, in_first_epoch=self.epochs <= 1)
+        self._exceptional.add(corrected, is_first=first, in_first_epoch=self._is_first_pass())
         if got:
             self._batch_bytes = max(self._batch_bytes or 0, got[0].bytes or 0) or None
         if not first:
@@ -293,7 +293,15 @@ class Loop:
         self.drain()
         self._hurry_if(self.statistics.contention.found)
 
+    def _is_first_pass(self) -> bool:
+        """An endless source's first pass over its data need not end with the first epoch."""
+        reuse = self.profile.reuse
+        return reuse.is_filling if reuse and (reuse.is_filling or reuse.hits) else self.epochs <= 1
+
     def epoch_begins(self) -> None:
+        if self.profile.reuse and self.profile.reuse.is_filling:
+            self.drain()
+            self.profile.poll_feeds()
         self._epoch_began = self.steps
         self.epochs += 1
         if self.epochs == 2:
@@ -322,7 +330,7 @@ class Loop:
         if self.steps and self.split:
             rest = self._step(self.clock.take(), 0, (), self.memory_bytes)
             self.statistics.add(rest)
-            self._exceptional.add(rest, is_first=False, in_first_epoch=self.epochs <= 1)
+            self._exceptional.add(rest, is_first=False, in_first_epoch=self._is_first_pass())
         self.abandon()
 
     def relax(self) -> None:

@@ -85,12 +85,14 @@ class SourceProfile:
         holds_gil: Whether, of late, that thread has often kept the GIL from the sampler.
         may_hold_gil: Whether it has done so at all.
         samples: How many samples have counted towards the hot lines.
+        reuse: The latest status of the converter's `reuse=`, if it is on.
     """
 
     def __init__(self) -> None:
         self.in_background = False
         self.holds_gil = self.may_hold_gil = False
         self.samples = 0
+        self.reuse: activity.ReuseStatus | None = None
         self._gil_pressure = 0.0
         self._lock = threading.Lock()
         self._lines: Counter[Line] = Counter()
@@ -158,6 +160,9 @@ class SourceProfile:
                     work.capacity_s += (now - self._polled_at) * max(old.workers, status.workers)
                     work.lines.update(status.line_seconds)
                     work.lines.subtract(old.line_seconds)
+                if old.reuse and old.reuse.is_filling and status.reuse and status.reuse.hits:
+                    work.lines.clear()  # From here on, other lines are hot.
+            self.reuse = feed.status.reuse if (feed := self._feed()) else None
             self._polled_at = now
 
     def end_warmup(self) -> None:

@@ -291,7 +291,10 @@ class Recording(Trace):
                 self._store(*self._best)
             site.inputs = self._keys.inputs
         if self.outer and (self._best or self._inner_places):
-            own = (self._best[1].seconds, self._best[2]) if self._best else None
+            own = None
+            if self._best:  # A result that was not kept is no rival to the caller's.
+                entry = self._best[1]
+                own = entry.seconds, len(entry.value) or sys.maxsize
             cpu_s = time.thread_time() - self._start_cpu_s
             self.outer.note_inner(*own or (self._inner_s, self._inner_bytes), cpu_s, self._is_batch)
         return False

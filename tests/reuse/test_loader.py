@@ -1,0 +1,154 @@
+"""The option itself, with real workers."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.reuse import programs
+from tests.reuse.helpers import module_of, settle
+from tfthroughput import Loader, explain
+from tfthroughput._exec import process as processes
+
+SOURCES = """
+def read(path, side=16):
+    with open(path, "rb") as file:
+        return np.array(slow(Image.open(file).resize((side, side))))
+
+def endless(paths):
+    position = 0
+    while True:
+        images, labels = [], []
+        for _ in range(3):
+            if position == 0:
+                random.shuffle(paths)
+            image = Image.open(paths[position])
+            labels.append(len(paths[position]))
+            position = (position + 1) % len(paths)
+            image = slow(image.resize((16, 16)))
+            images.append(np.asarray(image.rotate(random.uniform(0, 90))))
+        yield np.stack(images), labels
+
+class Indexed:
+    def __init__(self, paths):
+        self.paths, self.side = list(paths), 16
+    def __len__(self):
+        return 2
+    def __getitem__(self, index):
+        batch = np.stack([read(path, self.side) for path in self.paths[3 * index : 3 * index + 3]])
+        return batch + np.random.rand(), index
+    def on_epoch_end(self):
+        np.random.shuffle(self.paths)
+
+def shard(paths):
+    for path in paths:
+        yield read(path) + np.random.rand(), 0
+
+def augmented(number):
+    pixels = read(PATHS[number])
+    pixels[random.randrange(16)] = 0
+    return pixels, number
+"""
+WAYS = {
+    "endless": lambda m: Loader(m.endless(list(m.PATHS)), **m.OPTIONS),
+    "indexed": lambda m: Loader(m.Indexed(m.PATHS), **m.OPTIONS),
+    "sharded": lambda m: Loader(m.shard, shards=[m.PATHS[:3], m.PATHS[3:]], **m.OPTIONS),
+    "map_fn": lambda m: Loader(range(6), map_fn=m.augmented, **m.OPTIONS),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _warm_server():
+    server = processes.ForkServer()
+    processes.servers.add(server)
+    yield
+    server._stop()
+
+
+def epochs(loader, count):
+    return [
+        [np.asarray(part).tobytes() for part in element]
+        for _ in range(count)
+        for element in itertools.islice(loader, 8)
+    ]
+
+
+def status(loader):
+    return loader._epochs.pipeline.status().reuse
+
+
+@pytest.mark.filterwarnings("ignore:An endless generator starts")
+@pytest.mark.parametrize("way", WAYS)
+def test_batches_are_those_of_the_same_seed_without_reuse(way, photos):
+    results = []
+    for reuse in (False, True):
+        options = {"workers": 2, "seed": 1, "reuse": reuse}
+        with WAYS[way](module_of(SOURCES, PATHS=photos, OPTIONS=options)) as loader:
+            results.append(epochs(loader, 4))
+            assert status(loader).hits >= len(photos) if reuse else status(loader) is None
+    assert results[0] == results[1]
+
+
+def test_a_setting_or_a_function_that_changes_between_epochs_is_seen(photos):
+    module = module_of(SOURCES)
+    source = module.Indexed(photos)
+    with Loader(source, workers=2, reuse=True) as loader:
+        epochs(loader, 3)
+        source.side = 8
+        assert {images.shape for images, _ in loader} == {(3, 8, 8, 3)}
+        module.slow = module_of("def dark(image):\n    return image.point(lambda _: 0)").dark
+        assert all(images.max() < 1 for images, _ in loader)
+
+
+def test_a_later_loader_starts_from_the_folder(photos, tmp_path):
+    for is_later in (False, True):
+        with Loader(module_of(SOURCES).Indexed(photos), reuse=tmp_path / "my store") as loader:
+            epochs(loader, 1)
+            assert bool(status(loader).hits) == is_later
+
+
+def test_explain_marks_the_lines_with_their_time_and_size(photos, tmp_path):
+    plan = explain(module_of(SOURCES).endless(photos), reuse=tmp_path / "store")
+    marked = [line.split(maxsplit=2)[2] for line in str(plan).splitlines() if "  reused" in line]
+    assert marked == ["image = Image.open(paths[position])", "image = slow(image.resize((16, 16)))"]
+    assert " ms and keeps 8" in str(plan) and "bytes for each sample" in plan._repr_html_()
+    assert not (tmp_path / "store").exists()
+
+
+def test_a_source_that_runs_in_this_process_is_told_that_it_gains_nothing(photos):
+    with pytest.warns(UserWarning, match="`reuse` has no effect"):
+        Loader(module_of(SOURCES).Indexed(photos), workers=0, reuse=True).close()
+
+
+def test_a_result_that_changes_unseen_stops_reuse_with_a_warning(tmp_path):
+    h5py = pytest.importorskip("h5py")
+
+    def write(value):
+        with h5py.File(tmp_path / "linked.h5", "w") as file:
+            file["x"] = [value]
+
+    write(1)
+    with h5py.File(tmp_path / "index.h5", "w") as file:
+        file["x"] = h5py.ExternalLink(str(tmp_path / "linked.h5"), "x")
+    settle()
+    text = """
+        import h5py
+        def source(path):
+            for _ in range(1):
+                with h5py.File(path, "r") as file:
+                    x = slow(file["x"][:])
+                yield x
+    """
+    source = functools.partial(module_of(text).source, str(tmp_path / "index.h5"))
+    with Loader(source, workers=1, reuse=True) as loader:
+        assert [x[0] for x in loader] == [1]
+        write(2)
+        with pytest.warns(UserWarning, match=r"(?s)Reuse has stopped.*h5py\.File"):
+            assert [x[0] for _ in range(5) for x in loader] == [2] * 5
+
+
+def test_random_programs_give_the_same_through_workers(tmp_path, monkeypatch):
+    monkeypatch.setenv("REUSE_TEST", "1")
+    outcomes = [programs.compare_in_workers(number, tmp_path) for number in range(3)]
+    assert [is_same for is_same, _ in outcomes] == [True] * 3
