@@ -35,6 +35,8 @@ def to_tf_dataset(
     prefetch: int | None = None,
     input_context: Any = None,
     executor: str | None = None,
+    restart: bool = True,
+    start: Any = None,
 ) -> "tf.data.Dataset":
     """Runs a Python data source in worker processes, as a `tf.data.Dataset`.
 
@@ -72,6 +74,10 @@ def to_tf_dataset(
         prefetch: How many elements `tf.data` holds ready. The default is 2.
         input_context: A `tf.distribute.InputContext`. Each host then gets its own share.
         executor: `"ray"` runs the workers as Ray actors. The default is `"local"`.
+        restart: Whether an iteration starts from the beginning. With `False`, it goes on exactly
+            where the last one stopped.
+        start: How many batches to skip, over all epochs, to resume a run that had this `seed`. A
+            variable, such as `model.optimizer.iterations`, is read when iteration begins.
 
     Returns:
         A `tf.data.Dataset`. Each iteration over it is one epoch of the source.

@@ -36,6 +36,7 @@ def _started_tensorflow():
     """TensorFlow opens some descriptors for good, which no test is to be blamed for."""
     import tensorflow as tf
 
+    processes.LINGER_S = 0.0  # A fork server that waits for the next dataset would count as a leak.
     list(tf.data.Dataset.range(1))
     gc.freeze()  # Makes the collections between tests quick.
 

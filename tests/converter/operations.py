@@ -35,6 +35,7 @@ OPTIONS = st.fixed_dictionaries(
         "shuffle_buffer": st.sampled_from([None, 5]),
         "map_fn": st.sampled_from([None, sources.with_new_draw]),
         "cache": st.sampled_from([None, None, True, "folder"]),
+        "restart": st.sampled_from([True, True, False]),
         "prefetch": st.sampled_from([0, 2]),
     }
 )
@@ -72,7 +73,8 @@ class Machine(RuleBasedStateMachine):
     @property
     def has_room(self):
         is_in_process = self.kind == "single use" or self.options["workers"] == 0
-        most = 1 if is_in_process and self.kind != "indexed" else 3
+        is_exclusive = (is_in_process and self.kind != "indexed") or not self.options["restart"]
+        most = 1 if is_exclusive else 3
         is_used_up = self.kind == "single use" and self.finished
         return self.data is not None and len(self.readers) < most and not is_used_up
 
@@ -88,7 +90,7 @@ class Machine(RuleBasedStateMachine):
         if len(batches) < count or len(samples) == COUNT:
             assert sorted(samples) == list(range(COUNT))
             assert list(reader.iterator) == []
-            self.finished, self.may_peek = self.finished + 1, True
+            self.finished, self.may_peek, self.used = self.finished + 1, True, []
             self.retire(reader, has_counted=True)
 
     def retire(self, reader, has_counted):
@@ -105,8 +107,8 @@ class Machine(RuleBasedStateMachine):
         return self.readers[-1]
 
     def end(self, reader):
-        is_short = reader.steps < PEEK
-        if self.kind == "single use" and not is_short:
+        is_short = reader.steps < PEEK and self.options["restart"]
+        if (self.kind == "single use" or not self.options["restart"]) and not is_short:
             self.used += [int(sample) for sample, _ in reader.rows]
         is_peek = is_short and (self.may_peek or self.kind == "single use")
         self.may_peek &= not reader.steps

@@ -294,31 +294,3 @@ def test_state_that_cannot_be_copied_back_is_made_again_in_this_process(make):
     with pytest.warns(ConverterWarning, match="must go through that epoch again"):
         data = to_tf_dataset(make(), workers=2)
         assert [ids(take(data)) for _ in range(4)] == plain(make())
-
-
-def test_the_advice_for_a_length_that_varies_works():
-    class Growing:
-        length = 2
-
-        def __len__(self):
-            return self.length
-
-        def __getitem__(self, index):
-            return load_all([index])
-
-        def on_epoch_end(self):
-            self.length += 1
-
-    data = to_tf_dataset(Growing())
-    take(data)
-    with pytest.raises(ValueError, match=r"was 2 and is now 3.*generator function"):
-        take(data)
-    source = Growing()
-
-    def advised():
-        for index in range(len(source)):
-            yield source[index]
-        source.on_epoch_end()
-
-    data = to_tf_dataset(advised)
-    assert [len(take(data)) for _ in range(3)] == [2, 3, 4]

@@ -196,7 +196,7 @@ def test_a_peek_changes_nothing_and_a_long_run_is_not_repeated():
         assert not set(draws(take(data, 3))) & set(draws(run))
 
 
-@pytest.mark.filterwarnings("ignore:An endless generator")
+@pytest.mark.filterwarnings("ignore:This source starts from")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("make", [lambda: forms.wrapping_cursor(True), lambda: Long(True)])
 def test_short_epochs_get_new_draws(make, workers):
@@ -241,7 +241,7 @@ class Curriculum:
             yield load_all([self.level])
 
 
-def test_a_change_between_passes_is_seen_and_one_during_a_pass_is_told():
+def test_a_change_between_passes_is_seen_and_one_during_a_pass_is_passed_on():
     source = Curriculum()
     data = to_tf_dataset(source.batches(400), workers=2)
     source.level = 1
@@ -249,7 +249,7 @@ def test_a_change_between_passes_is_seen_and_one_during_a_pass_is_told():
     assert ids(take(iterator, 5)) == [1] * 5
     with pytest.warns(ConverterWarning, match="`self.level` was changed"):
         source.level = 2
-        take(iterator)
+        assert ids(take(iterator))[-1] == 2
     assert ids(take(data, 2)) == [2, 2]
 
 

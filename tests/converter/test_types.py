@@ -1,6 +1,7 @@
 """What elements may look like, and the errors for those that cannot be tensors."""
 
 import enum
+import time
 
 import numpy as np
 import pytest
@@ -146,3 +147,33 @@ def test_an_empty_source_or_a_wrong_signature_fails_at_the_call():
         convert()
     with pytest.raises(ValueError, match="field `inputs`"):
         convert((X, Y), output_signature=(spec(None, 4), YS))
+
+
+def ragged_and_sparse(size):
+    words = tf.ragged.constant([[["a"] * size, []], [["b"]]])
+    cube = tf.SparseTensor([[0, 0, size - 1]], [1.5], [2, 3, size])
+    return {"numbers": tf.ragged.constant([[1] * size, [2]]), "words": words}, cube
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_ragged_and_sparse_tensors(workers):
+    data = to_tf_dataset(map(ragged_and_sparse, range(1, 7)), workers=workers)
+    assert data.element_spec[1] == tf.SparseTensorSpec((None, 3, None), tf.float32)
+    given = convert(*map(ragged_and_sparse, range(1, 7)), output_signature=data.element_spec)
+    for size, found in enumerate(zip(data, given, strict=True), 1):
+        for inputs, cube in found:
+            assert inputs["numbers"].to_list() == [[1] * size, [2]]
+            assert inputs["words"].to_list() == [[[b"a"] * size, []], [[b"b"]]]
+            assert tf.sparse.to_dense(cube)[0, 0].numpy().tolist() == [0] * (size - 1) + [1.5]
+    assert size == 6
+
+
+@pytest.mark.parametrize("pause_s", [0, 0.01])
+def test_the_signature_comes_from_the_first_four_elements_at_any_speed(pause_s):
+    def batches(first_other):
+        for number in range(9):
+            time.sleep(pause_s)
+            yield np.zeros((2, 88 + (number >= first_other)))
+
+    assert to_tf_dataset(batches(3), workers=0).element_spec.shape == (None, None)
+    assert to_tf_dataset(batches(4), workers=0).element_spec.shape == (None, 88)

@@ -1,6 +1,8 @@
 """Elements as flat lists of arrays, and runs of like elements stacked into blocks."""
 
 import enum
+import importlib.util
+import itertools
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +14,8 @@ import numpy as np
 from tfthroughput._core.shared_memory import aligned_copy
 from tfthroughput._util.log import logger, tolerating
 
-# "array", "none", "sparse" (three leaves), ("tuple", parts) or ("dict", parts, keys).
+# "array"; "none"; "sparse" (indices, values, shape); "ragged N" (values, and N row splits);
+# ("tuple", parts); or ("dict", parts, keys).
 Structure = Any
 MOST_DEPTH = 64
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
@@ -128,6 +131,12 @@ def flatten(value: Any, leaves: list[np.ndarray], depth: int = 0) -> Structure:
             tuple([flatten(part, leaves, _deeper(depth)) for _, part in items]),
             tuple(k for k, _ in items),
         )
+    if hasattr(value, "nested_row_splits"):
+        leaves += map(as_array, (value.flat_values, *value.nested_row_splits))
+        return f"ragged {value.ragged_rank}"
+    if type(value).__name__ == "SparseTensor" and hasattr(value, "dense_shape"):
+        leaves += map(as_array, (value.indices, value.values, value.dense_shape))
+        return "sparse"
     if hasattr(value, "tocoo"):
         matrix = value.tocsr().tocoo()
         order = np.lexsort((matrix.col, matrix.row))
@@ -152,6 +161,31 @@ def as_array(value: Any) -> np.ndarray:
     return np.array(Opaque.of(value), object)
 
 
+def _sparse(indices: np.ndarray, values: np.ndarray, shape: np.ndarray) -> Any:
+    if len(shape) != 2 or values.dtype.hasobject or not importlib.util.find_spec("scipy"):
+        return importlib.import_module("tensorflow").SparseTensor(indices, values, shape)
+    from scipy.sparse import csr_matrix
+
+    return csr_matrix((values, tuple(indices.T)), shape=tuple(shape))
+
+
+def leaf_count(kind: str) -> int:
+    """The arrays that make up one field."""
+    name, _, rank = kind.partition(" ")
+    return 1 + int(rank) if rank else {"none": 0, "array": 1, "sparse": 3}[name]
+
+
+def field_kinds(structure: Structure) -> list[str]:
+    """What each field is, in order: "array", "sparse" and so on."""
+    if isinstance(structure, str):
+        return [structure]
+    return [kind for part in structure[1] for kind in field_kinds(part)]
+
+
+def is_dense(structure: Structure) -> bool:
+    return {"array", "none"}.issuperset(field_kinds(structure))
+
+
 def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure == "none":
         return None
@@ -159,10 +193,11 @@ def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
         leaf = next(leaves)
         return pickle.loads(leaf.data) if isinstance(leaf, Opaque) and leaf.data else leaf
     if structure == "sparse":
-        from scipy.sparse import csr_matrix
-
-        indices, values, shape = next(leaves), next(leaves), next(leaves)
-        return csr_matrix((values, tuple(indices.T)), shape=tuple(shape))
+        return _sparse(next(leaves), next(leaves), next(leaves))
+    if isinstance(structure, str):  # Only a source that uses TensorFlow gives these.
+        values, *splits = itertools.islice(leaves, leaf_count(structure))
+        ragged = importlib.import_module("tensorflow").RaggedTensor
+        return ragged.from_nested_row_splits(values, splits)
     parts = [rebuild(part, leaves) for part in structure[1]]
     return tuple(parts) if structure[0] == "tuple" else dict(zip(structure[2], parts, strict=True))
 
@@ -170,7 +205,7 @@ def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
 def field_names(structure: Structure, name: str = "") -> list[str]:
     """A name for each leaf, as Keras users think of them: `inputs[1]`, `targets['mask']`."""
     if isinstance(structure, str):
-        return [name or "inputs"] * {"none": 0, "array": 1, "sparse": 3}[structure]
+        return [name or "inputs"] * leaf_count(structure)
     keys = structure[2] if structure[0] == "dict" else range(len(structure[1]))
     labels = [f"{name or 'inputs'}[{key!r}]" for key in keys]
     if not name and structure[0] == "tuple" and len(keys) <= 3:

@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tfthroughput._core.elements import Block, Opaque, Structure, as_array, field_names, join
+from tfthroughput._core.elements import (
+    Block,
+    Opaque,
+    Structure,
+    as_array,
+    field_kinds,
+    field_names,
+    join,
+    leaf_count,
+)
 
 Shape = tuple[int | None, ...] | None
 
@@ -106,11 +115,10 @@ class ElementSpec:
             _check_tensors(block, number)
             if tidy(block.structure) == tidy(first.structure):
                 fields = [f.widened(leaf) for f, leaf in zip(fields, block.leaves, strict=True)]
-        columns = [
-            {int(width) for block in blocks for width in block.leaves[index][:, 1]}
+        dense = tuple(
+            _dense_shape(np.concatenate([block.leaves[index] for block in blocks]))
             for index in _sparse_shape_fields(first.structure)
-        ]
-        dense = tuple((None, widths.pop() if len(widths) == 1 else None) for widths in columns)
+        )
         return cls(tidy(first.structure), tuple(fields), dense)
 
     def batched(self) -> "ElementSpec":
@@ -183,9 +191,13 @@ def _exactly(leaf: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, int | None]
 
 
 def _sparse_shape_fields(structure: Structure) -> list[int]:
-    names = field_names(structure)
-    runs = [len(list(run)) for _, run in itertools.groupby(names)]
-    return [end - 1 for end, run in zip(itertools.accumulate(runs), runs, strict=True) if run == 3]
+    kinds = field_kinds(structure)
+    ends = itertools.accumulate(map(leaf_count, kinds))
+    return [end - 1 for end, kind in zip(ends, kinds, strict=True) if kind == "sparse"]
+
+
+def _dense_shape(shapes: np.ndarray) -> Shape:
+    return None, *(int(sizes[0]) if len(set(sizes)) == 1 else None for sizes in shapes.T[1:])
 
 
 def _leaves(structure: Structure, value: Any) -> Iterator[Any]:
@@ -211,6 +223,11 @@ def _code(structure: Structure, fields: Iterator[Field], dense: Iterator[Shape])
     if structure == "sparse":
         _, values, _ = next(fields), next(fields), next(fields)
         return Field(next(dense), values.dtype).code("SparseTensorSpec")
+    if isinstance(structure, str):
+        values, *splits = itertools.islice(fields, leaf_count(structure))
+        shape = (None,) * len(splits) + (values.shape or (None,))
+        code = Field(shape, values.dtype).code("RaggedTensorSpec")
+        return f"{code[:-1]}, ragged_rank={len(splits)})"
     parts = [_code(part, fields, dense) for part in structure[1]]
     if structure[0] == "dict":
         return (
@@ -233,18 +250,24 @@ def spec_of(specs: Any) -> ElementSpec:
             keys = tuple(sorted(spec, key=str))
             return "dict", tuple(read(spec[key]) for key in keys), keys
         kind = type(spec).__name__
-        if not (hasattr(spec, "shape") and hasattr(spec, "dtype")) or kind == "RaggedTensorSpec":
+        if not (hasattr(spec, "shape") and hasattr(spec, "dtype")):
             raise TypeError(
                 "`output_signature` must be made of `tf.TensorSpec`s, in tuples and dicts like "
                 f"those of a batch. Received: {spec!r}"
             )
         shape = None if getattr(spec.shape, "rank", 0) is None else tuple(spec.shape)
         dtype = np.dtype(getattr(spec.dtype, "as_numpy_dtype", spec.dtype))
+        if kind == "RaggedTensorSpec":
+            rank, splits = spec.ragged_rank, np.dtype(spec.row_splits_dtype.as_numpy_dtype)
+            fields.append(Field(shape and (None, *shape[rank + 1 :]), dtype))
+            fields.extend([Field((None,), splits)] * rank)
+            return f"ragged {rank}"
         if kind != "SparseTensorSpec":
             fields.append(Field(shape, dtype))
             return "array"
         whole = np.dtype(np.int64)
-        fields.extend([Field((None, 2), whole), Field((None,), dtype), Field((2,), whole)])
+        axes = None if shape is None else len(shape)
+        fields.extend([Field((None, axes), whole), Field((None,), dtype), Field((axes,), whole)])
         dense_shapes.append(shape)
         return "sparse"
 

@@ -148,11 +148,11 @@ class FillStage(Stage):
         super().__init__(upstream)
         self._cache, self._facts = cache, facts
 
+    def _restart_point(self, position: int) -> tuple[int, int]:
+        return 0, 0  # Part of an epoch is never the cache.
+
     def _blocks(self) -> Blocks:
-        if self.position:  # Part of an epoch is never the cache.
-            yield from self.upstream
-        else:
-            yield from self._cache.filling(self.upstream, self._facts)
+        return self._cache.filling(self.upstream, self._facts)
 
 
 class ReplayStage(Stage):

@@ -1,129 +1,21 @@
 """Iterators over a loader: each owns its position, and takes its epoch when it is first read."""
 
 import collections
-import gc
 import sys
 import threading
 import time
-import traceback
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from tfthroughput._core.elements import Block
-from tfthroughput._core.spec import ElementSpec
-from tfthroughput._data.pipeline import Epoch, Pipeline
+from tfthroughput._data.epochs import Epochs
+from tfthroughput._data.pipeline import Epoch
+from tfthroughput._data.prefetch import USED_UP
 from tfthroughput._util.machine import free_memory_bytes
 from tfthroughput._util.notices import notify
 
 PAST_A_PEEK = 8  # An iterator that is dropped before this element may be only a peek.
-_WAIT_S, _ABANDONED_S, _BLOCK_COUNT = 0.1, 1.0, 256
-_ONE_AT_A_TIME = (
-    "This source runs in this process, and can serve one iterator at a time. Drop the other "
-    "iterator, or convert a second source."
-)
-
-
-def _is_evaluating() -> bool:
-    """Whether Keras is in `evaluate` or `predict`, which want the same start each time."""
-    top = sys._current_frames().get(threading.main_thread().ident or 0)
-    frames = traceback.walk_stack(top) if top else ()
-    return any(frame.f_code.co_name in ("evaluate", "predict") for frame, _ in frames)
-
-
-class Epochs:
-    """Numbers a loader's epochs, hands them to its iterators, and takes unfinished ones back.
-
-    The lock guards only this object's fields: a finalizer may need it on any thread.
-
-    Attributes:
-        spec: What elements are checked against, if anything.
-    """
-
-    def __init__(self, pipeline: Pipeline, first: Epoch) -> None:
-        self.pipeline = pipeline
-        self.spec: ElementSpec | None = None
-        self._lock = threading.RLock()
-        self._unread: Epoch | None = first
-        self._next_number = first.number + 1
-        self._readers: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
-        self._was_dropped = self._was_dropped_late = self._is_closed = False
-
-    @property
-    def continues(self) -> bool:
-        """Whether a new iterator goes on where the last stopped, as it must if none can restart."""
-        runner = self.pipeline.runner
-        return runner.is_in_process and runner.source.kind in ("iterator", "callable")
-
-    @property
-    def replays_a_peek(self) -> bool:
-        """Whether a peek's elements must be kept, since the source is not to run them again."""
-        runner = self.pipeline.runner
-        is_generator = runner.is_in_process and runner.source.kind == "generator"
-        return self.continues or (is_generator and not self._was_dropped)
-
-    def acquire(self, reader: "LoaderIterator") -> Epoch:
-        runner = self.pipeline.runner
-        if self._is_closed:
-            raise RuntimeError("This loader has been closed. Make a new one.")
-        if runner.is_in_process and runner.source.kind != "indexed" and not runner.is_local:
-            self._end_other_readers()
-        with self._lock:
-            epoch, self._unread = self._unread, None
-            number = epoch.number if epoch else self._next_number
-            self._next_number = max(self._next_number, number + 1)
-            self._readers.add(reader)
-        if epoch and epoch.source.capture is runner.capture():
-            return epoch
-        if epoch:  # The user has changed the source since it was read ahead.
-            epoch.output.close()
-        if self._was_dropped_late and self.pipeline.is_endless and not _is_evaluating():
-            runner.notify_once(
-                "An endless generator starts from its beginning, with new random draws, each "
-                "time it is iterated over. To train on all of it, call `fit` once, with "
-                "`steps_per_epoch` and several epochs."
-            )
-        return self.pipeline.open(number)
-
-    def _end_other_readers(self) -> None:
-        if self._readers:
-            gc.collect()
-        for other in list(self._readers):
-            if time.monotonic() - other.read_at < _ABANDONED_S:
-                raise RuntimeError(_ONE_AT_A_TIME)
-            other.close(RuntimeError(_ONE_AT_A_TIME))
-
-    def finish(self, reader: "LoaderIterator", epoch: Epoch) -> None:
-        """All of an epoch has been delivered."""
-        self._readers.discard(reader)
-        self._was_dropped = False
-        epoch.output.close()
-        self.pipeline.runner.end_epoch(epoch.source)
-
-    def release(
-        self, reader: "LoaderIterator", epoch: Epoch, is_short: bool, unused: list[Block] | None
-    ) -> None:
-        """Takes back an unfinished epoch. With `unused` blocks, the next iterator goes on in it."""
-        with self._lock:
-            self._readers.discard(reader)
-            is_peek, self._was_dropped = is_short and not self._was_dropped, True
-            self._was_dropped_late |= not is_short
-            if unused is not None and not (self._unread or self._is_closed):
-                epoch.output.put_back(unused)
-                self._unread = epoch
-                return
-            if is_peek and self._next_number == epoch.number + 1:
-                self._next_number = epoch.number
-        epoch.output.close()
-
-    def close(self) -> None:
-        with self._lock:
-            self._is_closed, unread, self._unread = True, self._unread, None
-        for reader in list(self._readers):
-            reader.close(RuntimeError("This loader has been closed. Make a new one."))
-        if unread:
-            unread.output.close()
-        self.pipeline.close()
+_WAIT_S, _BLOCK_COUNT = 0.1, 256
 
 
 class LoaderIterator(Iterator[Any]):
@@ -139,6 +31,8 @@ class LoaderIterator(Iterator[Any]):
     Attributes:
         taken: How many elements have been taken from the epoch.
         delivered: How many of those the consumer is known to have had.
+        start: The position in the epoch of its first element.
+        length: How many elements it has in all, if that is known.
     """
 
     def __init__(self, epochs: Epochs, owner: object, ahead: int) -> None:
@@ -151,7 +45,13 @@ class LoaderIterator(Iterator[Any]):
         self._elements: Iterator[Any] = iter(())
         self.taken = self.delivered = 0
         self.length: int | None = None
+        self.start = 0
         self.read_at = time.monotonic()
+
+    @property
+    def place(self) -> tuple[int, int] | None:
+        """The epoch's number, and the position in it after the last delivered element."""
+        return (self._epoch.number, self.start + self.delivered) if self._epoch else None
 
     def __next__(self) -> Any:
         while self.delivered == self.taken or self._ending:
@@ -177,8 +77,8 @@ class LoaderIterator(Iterator[Any]):
         if self._epoch is None:
             self._epoch = self._epochs.acquire(self)
             output = self._epoch.output
-            output.size = self._ahead
-            self.length = None if output.length is None else output.length - output.get_state()
+            output.size, self.start = self._ahead, output.get_state()
+            self.length = None if output.length is None else output.length - self.start
             self._replay = collections.deque() if self._epochs.replays_a_peek else None
         return self._epoch
 
@@ -193,7 +93,10 @@ class LoaderIterator(Iterator[Any]):
                 self._keep_for_replay(block)
                 block = spec.conform(block, output.get_state() - block.count) if spec else block
             except StopIteration:
-                raise
+                if self.taken or not self.start or self._epoch is None:
+                    raise
+                self._pass_on_to_next_epoch(self._epoch)
+                return None
             except Exception:
                 self._release(None)
                 raise
@@ -202,6 +105,13 @@ class LoaderIterator(Iterator[Any]):
             if reuse := self._epochs.pipeline.reuse:
                 reuse.warn()
             return block
+
+    def _pass_on_to_next_epoch(self, epoch: Epoch) -> None:
+        """Nothing of this epoch came after the start, so the next one is this iterator's."""
+        self._epoch = None
+        self._epochs.finish(self, epoch, was_skipped=True)
+        if not self._epochs.finished[-1][1]:
+            raise RuntimeError(USED_UP)
 
     def _keep_for_replay(self, block: Block) -> None:
         if self._replay is None:
@@ -216,7 +126,11 @@ class LoaderIterator(Iterator[Any]):
         """Ends the epoch, if nothing is left of it. This runs the user's `on_epoch_end`."""
         with self._lock:
             epoch = self._epoch
-            if epoch is None or not isinstance(epoch.output.ending, StopIteration):
+            if (
+                not epoch
+                or epoch.output.waiting
+                or not isinstance(epoch.output.ending, StopIteration)
+            ):
                 return
             self._epoch, self._ending, self._block = None, StopIteration(), None
         self._epochs.finish(self, epoch)
@@ -230,17 +144,22 @@ class LoaderIterator(Iterator[Any]):
             elif self._epoch and self._epochs.continues:
                 left = self.taken - self.delivered
                 unused = [self._block.part(slice(-left, None))] if self._block and left else []
-                if 0 < self.delivered < PAST_A_PEEK:
+                if 0 < self.delivered < PAST_A_PEEK and self._epochs.replays_a_peek:
                     notify("The batches that were peeked at are too large to keep, and are lost.")
             self._release(unused)
             self._ending = ending or self._ending
 
+    def suspend(self) -> None:
+        """Lets another iterator go on from here. If read again, this one goes on after that."""
+        with self._lock:
+            self.close()
+            self._ending, self.taken, self.delivered = None, 0, 0
+
     def _release(self, unused: list[Block] | None) -> None:
-        epoch, self._epoch, self._ending = self._epoch, None, self._ending or StopIteration()
-        self._replay = self._block = None
-        self._elements = iter(())
-        if epoch:
-            self._epochs.release(self, epoch, self.delivered < PAST_A_PEEK, unused)
+        if self._epoch:
+            self._epochs.release(self, self._epoch, self.delivered < PAST_A_PEEK, unused)
+        self._epoch = self._replay = self._block = None
+        self._elements, self._ending = iter(()), self._ending or StopIteration()
 
     def __del__(self) -> None:
         if not sys.is_finalizing():

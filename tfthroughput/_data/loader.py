@@ -2,12 +2,13 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tfthroughput._core.elements import Block
 from tfthroughput._core.spec import ElementSpec, spec_of
-from tfthroughput._data.iterator import Epochs, LoaderIterator
+from tfthroughput._data.epochs import Epochs
+from tfthroughput._data.iterator import LoaderIterator
 from tfthroughput._data.options import checked
 from tfthroughput._data.pipeline import Pipeline
 from tfthroughput._state.source import source_of
@@ -53,6 +54,10 @@ class Loader:
         input_context: A `tf.distribute.InputContext`, or any object with `input_pipeline_id` and
             `num_input_pipelines`. Each host then gets its own share.
         executor: `"ray"` runs the workers as Ray actors. The default is `"local"`.
+        restart: Whether an iteration starts from the beginning. With `False`, it goes on exactly
+            where the last one stopped.
+        start: How many batches to skip, over all epochs, to resume a run that had this `seed`. A
+            variable, such as `model.optimizer.iterations`, is read when iteration begins.
     """
 
     _FIRST_ELEMENTS = 1  # How many are read by the call itself.
@@ -73,6 +78,8 @@ class Loader:
         prefetch: int | None = None,
         input_context: Any = None,
         executor: str | None = None,
+        restart: bool = True,
+        start: Any = None,
     ) -> None:
         options = checked(
             workers=workers,
@@ -86,6 +93,8 @@ class Loader:
             prefetch=prefetch,
             input_context=input_context,
             executor=executor,
+            restart=restart,
+            start=start,
         )
         given = None if output_signature is None else spec_of(output_signature)
         pipeline = Pipeline(source_of(source, options.shards), options)
@@ -95,6 +104,7 @@ class Loader:
             pipeline.close()
             raise
         self._epochs = Epochs(pipeline, first)
+        self._stream: LoaderIterator | None = None
         self._finalizer = weakref.finalize(self, self._epochs.close)
         try:
             blocks = first.output.first(self._FIRST_ELEMENTS)
@@ -109,7 +119,30 @@ class Loader:
         return given
 
     def __iter__(self) -> LoaderIterator:
+        if self._epochs.is_exclusive:
+            self._stream = None
         return LoaderIterator(self._epochs, self, max(1, self._epochs.pipeline.options.prefetch))
+
+    def __next__(self) -> Any:
+        """The next batch, as from a generator. After `StopIteration`, the next epoch begins."""
+        if self._stream is None:
+            self._stream = LoaderIterator(
+                self._epochs, None, self._epochs.pipeline.options.prefetch or 1
+            )
+        try:
+            return next(self._stream)
+        except Exception:
+            self._stream = None
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was delivered, as plain JSON data."""
+        return self._epochs.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iteration go on from a `state_dict()`, whose seed this loader takes."""
+        self._epochs.load_state_dict(state)
+        self._stream = None
 
     def __len__(self) -> int:
         if (length := self._epochs.pipeline.length) is None:

@@ -34,6 +34,8 @@ class Options:
     share: tuple[int, int]
     executor: str
     reuse: Request | None = None
+    restart: bool = True
+    start: Any = None
 
     @property
     def is_local(self) -> bool:
@@ -66,6 +68,22 @@ def _prefetch(prefetch: Any) -> int:
     if prefetch is None or prefetch == "auto" or prefetch == -1:  # -1 is `tf.data.AUTOTUNE`.
         return _DEFAULT_PREFETCH
     return _at_most("prefetch", _whole("prefetch", prefetch, 0), MOST_PREFETCH, "Try `prefetch=8`.")
+
+
+def _start(start: Any, seed: Any) -> Any:
+    """A number, or a variable that is read later."""
+    if start is None:
+        return None
+    is_variable = (
+        not isinstance(start, numbers.Number) and tuple(getattr(start, "shape", "?")) == ()
+    )
+    start = start if is_variable else _whole("start", start, 0, ", or a variable that holds one")
+    if seed is None:
+        raise ValueError(
+            "`start` goes on from the middle of a run, which needs that run's random draws. Pass "
+            "the same `seed` in both, such as `seed=1`."
+        )
+    return start
 
 
 def _shards(shards: Any) -> tuple[Any, ...]:
@@ -151,11 +169,15 @@ def checked(
     input_context: Any,
     executor: Any,
     reuse: Any,
+    restart: Any,
+    start: Any,
 ) -> Options:
     if map_fn is not None and not callable(map_fn):
         raise TypeError(f"`map_fn` must be a function. Received: map_fn={map_fn!r}")
     if executor not in (None, "local", "ray"):
         raise ValueError(f'`executor` must be "local" or "ray". Received: executor={executor!r}')
+    if not isinstance(restart, bool):
+        raise TypeError(f"`restart` must be True or False. Received: restart={restart!r}")
     share = _share(input_context, seed)
     if workers == 0 and (executor == "ray" or share[1] > 1):
         raise ValueError(
@@ -175,6 +197,8 @@ def checked(
         share=share,
         executor=executor or "local",
         reuse=request_of(reuse),
+        restart=restart,
+        start=_start(start, seed),
         seed=_draw_seed(workers) if seed is None else _whole("seed", seed, 0),
     )
 

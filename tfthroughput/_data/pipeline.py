@@ -67,11 +67,10 @@ class Pipeline:
 
     def __init__(self, source: Source, options: Options) -> None:
         self.options, self.elements = options, 0
-        self.is_endless = bool(source.function and never_ends(source.function))
-        if options.cache and self.is_endless:
+        if options.cache and source.function and never_ends(source.function):
             raise ValueError(
-                "`cache` keeps one whole epoch, and this generator never ends. Remove its outer "
-                "`while True`, or leave out `cache`."
+                "`cache` keeps one whole epoch, and this generator never ends. Leave out `cache`: "
+                "`reuse=True` keeps the fixed part of each sample instead."
             )
         # Fixed for the loader's life, so that a reshuffle does not make the cache stale.
         self._keys = cache_keys(source, options) if isinstance(options.cache, Path) else None
@@ -93,17 +92,31 @@ class Pipeline:
     @property
     def length(self) -> int | None:
         """The elements in an epoch, if that is known beforehand."""
-        total = self.runner.source.length()
+        total = self.runner.length()
         return None if total is None else self.steps_for(total)
 
     def steps_for(self, total: int) -> int:
         return stages.steps_for(total, self.options.share[1], self.options.batch_size)
 
-    def open(self, number: int) -> Epoch:
+    def steps_in(self, epoch: Epoch) -> int:
+        """The elements in an epoch that has ended."""
+        return self.steps_for(_total(epoch.source))
+
+    @property
+    def needs_history(self) -> bool:
+        """Whether an epoch may depend on the earlier ones having been run."""
+        runner = self.runner
+        is_stateless = runner.source.kind in ("generator", "sharded") and not runner.is_in_process
+        return bool(self._cache) or not is_stateless
+
+    def set_seed(self, seed: int) -> None:
+        self.options = self.runner.options = replace(self.options, seed=seed)
+
+    def open(self, number: int, may_jump: bool = True) -> Epoch:
         """Builds an epoch's stages. Nothing runs until they are read."""
         options, cache = self.options, self._cache
         self.runner.begin_epoch(number)
-        source = SourceStage(self.runner, number, options.seed)
+        source = SourceStage(self.runner, number, options.seed, may_jump)
         status, shuffle_key = source.status, seeding.mix(options.seed, "shuffle", number)
         stage: Stage = source
         if cache and (stored := cache.find()):
@@ -119,7 +132,7 @@ class Pipeline:
             if options.shuffle_buffer:
                 stage = stages.ShuffleStage(stage, options.shuffle_buffer, shuffle_key)
         is_cached = isinstance(stage, ReplayStage)
-        mapped = self._mapper.stage(stage, number) if self._mapper else None
+        mapped = self._mapper.stage(stage, number, options.seed) if self._mapper else None
         stage = mapped or stage
         if options.batch_size:
             stage = stages.BatchStage(stage, options.batch_size)

@@ -11,7 +11,7 @@ from tfthroughput._util.usercode import is_own_file
 
 _SMALL_COUNT, _SMALL_BYTES = 16, 1 << 20
 _CLOSE_S = 1.5
-_USED_UP = (
+USED_UP = (
     "The source gave no data in this epoch: it has been used up and cannot be started again. Pass "
     "a generator function, or `lambda: my_generator(...)`, that makes a fresh one each time."
 )
@@ -31,7 +31,8 @@ class PrefetchStage(Stage):
     Args:
         length: The epoch's length, if that is known. Its last element is held back until upstream
             has ended, so that delivering it can finish the epoch.
-        size: How many blocks to hold. Small ones are held in larger numbers.
+        size: How many blocks to hold. Those of a quick source, which come in runs, are held
+            in larger numbers and joined.
 
     Attributes:
         waiting: The blocks that have been read and not taken.
@@ -61,7 +62,7 @@ class PrefetchStage(Stage):
             if self.length is not None and self.upstream.position >= self.length:
                 return
         except StopIteration:
-            ending = StopIteration() if self.upstream.get_state() else RuntimeError(_USED_UP)
+            ending = StopIteration() if self.upstream.get_state() else RuntimeError(USED_UP)
         except Exception as error:  # It is raised after the blocks before it.
             ending = _without_our_frames(error)
         with self._changed:
@@ -77,7 +78,7 @@ class PrefetchStage(Stage):
     def _has_room(self) -> bool:
         if self._is_closed or len(self.waiting) < self.size:
             return True
-        is_few = len(self.waiting) < _SMALL_COUNT
+        is_few = len(self.waiting) < _SMALL_COUNT and self.waiting[-1].count > 1
         return is_few and sum(block.nbytes for block in self.waiting) < _SMALL_BYTES
 
     def _run(self) -> None:
@@ -99,7 +100,7 @@ class PrefetchStage(Stage):
         with self._changed:
             if self._thread.ident is None and not self._is_closed:
                 self._thread.start()
-            if not self._changed.wait_for(lambda: self.waiting or self.ending, timeout_s):
+            if not self._changed.wait_for(self._has_something, timeout_s):
                 return None
             if not self.waiting:
                 assert self.ending
@@ -115,6 +116,19 @@ class PrefetchStage(Stage):
             self.position += block.count
             self._changed.notify_all()
         return block
+
+    def discard_until(self, position: int) -> None:
+        """Like `set_state`, for a stage that has been read: what comes before is dropped."""
+        self._wanted = max(self._wanted, position)
+
+    def _has_something(self) -> bool:
+        while self.waiting and (unwanted := self._wanted - self.position) > 0:
+            block = self.waiting.popleft()
+            self.position += min(unwanted, block.count)
+            if block.count > unwanted:
+                self.waiting.appendleft(block.part(slice(unwanted, None)))
+            self._changed.notify_all()
+        return bool(self.waiting or self.ending)
 
     def _fits(self, first: Block) -> bool:
         return first.nbytes < _SMALL_BYTES and self.waiting[0].layout == first.layout

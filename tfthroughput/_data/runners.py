@@ -78,8 +78,8 @@ class MapRunner:
             self.is_in_process = True
             notify(f"`map_fn` runs on one thread of this process, unseeded, because {why}.")
 
-    def stage(self, upstream: Stage, epoch: int) -> MapStage:
-        key = seeding.mix(self._options.seed, "map_fn", epoch, self._options.share)
+    def stage(self, upstream: Stage, epoch: int, seed: int) -> MapStage:
+        key = seeding.mix(seed, "map_fn", epoch, self._options.share)
         job, definitions = None, []
         try:
             if not self.is_in_process:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import threading
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tfthroughput._core import seeding
 from tfthroughput._core.stage import Blocks, Stage
 from tfthroughput._data import local_source
+from tfthroughput._data.edit_watch import SourceWatch
 from tfthroughput._data.options import Options
 from tfthroughput._data.plan import Plan, choose, serial_plan
 from tfthroughput._data.runners import Pools
@@ -29,8 +29,6 @@ from tfthroughput._state.carry import Carried
 from tfthroughput._state.pickling import Uncopyable
 from tfthroughput._state.snapshot import Capture
 from tfthroughput._state.source import Source
-from tfthroughput._state.walk import first_difference
-from tfthroughput._util.log import tolerating
 from tfthroughput._util.notices import notify
 
 if TYPE_CHECKING:
@@ -52,6 +50,9 @@ class SourceRunner:
         plan: Kept up to date with what the guards find.
         is_in_process: Whether the user's own objects run the source, on a thread.
         is_local: Whether that is by design, and several epochs may be read at once.
+        lock: Held while the user's objects are read, or have carried values laid over them.
+        may_be_endless: Whether no epoch is known to end, so that edits cannot wait for the next.
+        edited: The names of what has been edited in mid-epoch.
     """
 
     def __init__(self, source: Source, options: Options, reuse: "StageReuse | None" = None) -> None:
@@ -61,7 +62,7 @@ class SourceRunner:
         self.is_local = isinstance(source.value, local_source.LocalSource)
         self.plan = local_source.PLAN if self.is_local else self.plan
         self.is_in_process = options.workers == 0 or self.is_local
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._carried = Carried()
         self._capture: Capture | None = None
         self._rewrite: Rewrite | None = None
@@ -69,6 +70,9 @@ class SourceRunner:
         self._is_proven = self._has_begun_epoch = False
         self._notices: set[str] = set()
         self._is_quiet = True
+        self._rewinds: bool | None = None
+        self.may_be_endless = source.kind != "sharded" and source.length() is None
+        self.edited: set[str] = set()
 
     def make_plan(self) -> None:
         if (capture := self.capture()) and self.source.kind == "callable":
@@ -118,7 +122,7 @@ class SourceRunner:
     def capture(self) -> Capture | None:
         """The source as it is now; None if it must stay in this process."""
         try:
-            with self._lock, self._carried.laid_over():
+            with self.lock, self._carried.laid_over():
                 if not self.is_in_process:
                     walk = snapshot.survey(self.source)
                     old = self._capture.walk if self._capture else None
@@ -133,7 +137,7 @@ class SourceRunner:
         if self.source.kind == "indexed" and (hook := getattr(self.source.value, name, None)):
             key = seeding.mix(self.options.seed, name, epoch)
             seeded = contextlib.nullcontext() if self.is_in_process else seeding.borrowed(key)
-            with self.pools.lock, self._lock, self._carried.laid_over(), seeded:
+            with self.pools.lock, self.lock, self._carried.laid_over(), seeded:
                 hook()
 
     def begin_epoch(self, epoch: int) -> None:
@@ -143,9 +147,12 @@ class SourceRunner:
 
     def end_epoch(self, stage: "SourceStage") -> None:
         if stage.capture and stage.changed:
-            with self._lock:
+            with self.lock:
                 self._carried.accept(stage.capture.own, stage.capture.walk, stage.changed)
         self._is_proven, self._has_begun_epoch = stage.status.is_clean, False
+        self.may_be_endless = False
+        if stage.capture and stage.status.end and self._rewinds is None:
+            self._rewinds = stage.status.end.changes is not None
         self._call_hook("on_epoch_end", stage.epoch)
 
     def job_for(self, capture: Capture, epoch: int, seed: int) -> LeaderJob:
@@ -158,7 +165,8 @@ class SourceRunner:
         limits = Limits(share=share, may_jump=jumps, is_proven=jumps or self._is_proven)
         key, reuse = seeding.mix(seed, epoch), self._reuse
         settings = reuse.settings(capture.walk, rewrite) if reuse else None
-        return LeaderJob(capture.snapshot, key, rewrite, stale, limits, reuse=settings)
+        carries = self.source.keeps_state or self._rewinds
+        return LeaderJob(capture.snapshot, key, rewrite, stale, (), limits, carries, reuse=settings)
 
     def in_process_job(self) -> InProcessJob:
         threads, limits = self.pools.thread_executor.threads, Limits(share=self.options.share)
@@ -172,14 +180,12 @@ class SourceRunner:
 
     def changes_in(self, capture: Capture, end: End) -> dict[Any, Any]:
         """The new values of what an epoch changed in its copy. Raises `Uncopyable`."""
-        with self._lock, self._carried.laid_over():
+        with self.lock, self._carried.laid_over():
             return changes.opened(end.changes, capture.own, capture.walk) if end.changes else {}
 
-    def fingerprints(self) -> dict[str, bytes] | None:
-        """A quick look at the user's own objects, which may be changing as they are read."""
-        with tolerating("look at the source", Uncopyable), self._lock:
-            return snapshot.survey(self.source, "sample").digests
-        return None
+    def length(self) -> int | None:
+        with self.lock, self._carried.laid_over():
+            return self.source.length()
 
 
 class SourceStage(Stage):
@@ -190,15 +196,21 @@ class SourceStage(Stage):
         changed: What the source changed in itself, once the epoch has ended.
     """
 
-    def __init__(self, runner: SourceRunner, epoch: int, seed: int) -> None:
+    def __init__(self, runner: SourceRunner, epoch: int, seed: int, may_jump: bool = True) -> None:
         super().__init__()
         self._runner, self.epoch, self.capture = runner, epoch, runner.capture()
-        self.status = EpochStatus(runner.note_serial)
+        self.status = EpochStatus(
+            runner.note_serial, runner.notify_once, self._note_edited, may_jump
+        )
+        self._watch: SourceWatch | None = None
         self.changed: dict[Any, Any] = {}
         self._job: LeaderJob | InProcessJob = runner.in_process_job()
         if self.capture:
             self._job = runner.job_for(self.capture, epoch, seed)
             self.status.definitions = self.capture.own.definitions
+            steer = self.status.edits.append if runner.may_be_endless else None
+            with runner.lock:
+                self._watch = SourceWatch(self.capture, runner.notify_once, steer)
 
     def start_check(self) -> StartCheck | None:
         if self.capture is None or not isinstance(self._job, LeaderJob):
@@ -215,9 +227,12 @@ class SourceStage(Stage):
                 runner.notify_once(NEEDS_WORKERS)
             yield from self._streamed(job, skip)
             return
+        if skip and job.limits.is_proven and self.status.may_jump and job.can_jump:
+            job = replace(job, limits=replace(job.limits, may_jump=True))
+        self.status.is_clean = job.limits.is_proven and job.limits.share[1] == 1
         is_sharded = runner.source.kind == "sharded"
         blocks = self._sharded(job, skip) if is_sharded else self._streamed(job, skip)
-        yield from self._watching_for_edits(blocks)
+        yield from self._watched(blocks)
         assert self.capture and self.status.end
         try:
             self.changed = runner.changes_in(self.capture, self.status.end)
@@ -250,24 +265,24 @@ class SourceStage(Stage):
         else:
             self.status.end = End(shards.position)
 
-    def _watching_for_edits(self, blocks: Blocks) -> Blocks:
-        """Tells the user if they change the source while copies of it are running."""
-        before, due = None, 0.0
+    def _watched(self, blocks: Blocks) -> Blocks:
+        """Passes on, or warns of, what the user changes while copies of the source are running."""
+        assert self._watch
         with contextlib.closing(blocks):
             for block in blocks:
-                if time.monotonic() > due:
-                    start = time.thread_time()
-                    before = self._tell_of_edits(before)
-                    due = time.monotonic() + max(0.05, 200 * (time.thread_time() - start))
+                with self._runner.lock:
+                    self._watch.look()
                 yield block
-        self._tell_of_edits(before)
+        with self._runner.lock:
+            self._watch.compare()
 
-    def _tell_of_edits(self, before: dict[str, bytes] | None) -> dict[str, bytes] | None:
-        now = self._runner.fingerprints() or before
-        if name := before and now and first_difference(before, now):
+    def _note_edited(self, name: str, position: int) -> None:
+        options = self._runner.options
+        batch = position // (options.share[1] * (options.batch_size or 1))
+        if name not in self._runner.edited:
+            self._runner.edited.add(name)
             self._runner.notify_once(
-                f"`{name}` was changed while the source was running. Workers have copies, and see "
-                "the change only from the next epoch, which an endless source never reaches. To "
-                "have it seen at once, pass `workers=0`."
+                f"`{name}` was changed while the source was running. The new value is used from "
+                f"batch {batch} on; those before it had been read ahead. Later changes to it are "
+                "passed on in the same way."
             )
-        return now

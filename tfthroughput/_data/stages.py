@@ -1,10 +1,11 @@
 """The stages that regroup elements: shuffling, batching, and evening them out among hosts."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from tfthroughput._core.elements import Block, field_names, join
+from tfthroughput._core.elements import Block, field_names, is_dense, join
 from tfthroughput._core.stage import Blocks, Stage
 
 
@@ -16,11 +17,24 @@ class ShuffleStage(Stage):
         self._size, self._key = size, key
 
     def _restart_point(self, position: int) -> tuple[int, int]:
-        return 0, 0
+        """Upstream starts at the oldest element that is in the buffer once `position` went in."""
+        size = self._size
+        window = min(max(0, position - size), 40 * size)  # Few stay in the buffer for longer.
+        places = self._places(position - window).random(window) * size
+        _, latest = np.unique(places.astype(int)[::-1], return_index=True)
+        oldest = position - 1 - int(latest.max()) if len(latest) == size else 0
+        return max(0, oldest - size), oldest
+
+    def _places(self, taken_in: int) -> np.random.Generator:
+        """The random generator as it stands when this many elements have gone in."""
+        return np.random.Generator(
+            np.random.PCG64(self._key).advance(max(0, taken_in - self._size))
+        )
 
     def _blocks(self) -> Blocks:
-        random, size = np.random.default_rng(self._key), self._size
-        buffer: list[Block] = []
+        size, start = self._size, self.upstream.get_state()
+        random = self._places(start)
+        buffer: list[Any] = [None] * min(size, start)  # What None stands for is not wanted.
         for block in self.upstream:
             leaving = []
             for one in block.singles() if block else ():
@@ -29,10 +43,10 @@ class ShuffleStage(Stage):
                     buffer.append(one)
                 else:
                     place = int(random.random() * size)
-                    leaving.append(buffer[place])
+                    leaving += [buffer[place] or one]  # The stand-in is dropped unseen.
                     buffer[place] = one
             yield from _grouped(leaving) if leaving else [None]
-        order = random.permutation(len(buffer))
+        order = random.permutation(len(buffer)) if all(buffer) else ()
         for start in range(0, len(order), 64):
             yield from _grouped([buffer[index] for index in order[start : start + 64]])
 
@@ -63,8 +77,8 @@ def _grouped(blocks: list[Block]) -> Iterator[Block]:
 def _stacked(samples: list[Block], first: int) -> Block:
     model = samples[0]
     names, number = field_names(model.structure), first
-    if len(set(names)) < len(names):
-        raise TypeError("`batch_size` cannot stack sparse matrices. Batch them in the source.")
+    if not is_dense(model.structure):
+        raise TypeError("`batch_size` cannot stack sparse or ragged fields. Batch in the source.")
     for block in samples:
         if block.structure != model.structure:
             raise ValueError(
@@ -102,7 +116,7 @@ class BatchStage(Stage):
             if block is None:
                 yield None
             while block is not None:
-                whole = 0 if samples or "sparse" in repr(block.structure) else block.count // size
+                whole = 0 if samples or not is_dense(block.structure) else block.count // size
                 used = whole * size or min(size - count, block.count)
                 if whole:
                     leaves = [a[:used].reshape(whole, size, *a.shape[1:]) for a in block.leaves]

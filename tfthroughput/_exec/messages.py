@@ -32,6 +32,10 @@ class Task:
     is_retry: bool = False
 
 
+class Progress:
+    """From a worker: it is getting on, although it has no result yet."""
+
+
 class Began:
     """From a worker: it has reached the work during which the last worker died."""
 

@@ -40,7 +40,7 @@ class WorkerPool:
     def acquire(self, job: Job, start: Start) -> Worker:
         """Gives a job to an idle worker, or to a new one."""
         with self._lock:
-            idle = self._idle.pop(0) if self._idle else None
+            idle = self._idle.pop() if self._idle else None
         worker = idle or self.executor.start(job)
         worker.job, worker.activity, worker.has_begun = next(_job_numbers), None, False
         worker.send(start)

@@ -23,8 +23,9 @@ from tfthroughput._exec.messages import Start
 from tfthroughput._exec.worker_process import LIMITS, kill_group
 from tfthroughput._util.log import logger, tolerating
 from tfthroughput._util.machine import usable_cores
+from tfthroughput._util.usercode import is_library
 
-_COSTLY_IMPORT_S, _LINGER_S = 1.5, 1.0
+_COSTLY_IMPORT_S, LINGER_S = 1.0, 600.0
 _BOOT = "import sys; sys.path[:] = {path!r}; from tfthroughput._exec.{module} import main; main()"
 
 Modules = Mapping[str, str | None]
@@ -68,6 +69,13 @@ def _is_running(pid: int) -> bool:
         return False
 
 
+def _version(module: str, file: str | None) -> tuple[str | None, float]:
+    """A module of the user's that has been edited must be imported again."""
+    if is_library(module):
+        return None, 0.0
+    return file, os.path.getmtime(file) if file and os.path.exists(file) else 0.0
+
+
 class ForkServer:
     """The handle on a fork server, which lasts while a worker or an executor refers to it."""
 
@@ -75,14 +83,18 @@ class ForkServer:
         self._control, self._program = _start_program("fork_server")
         self._lock = threading.RLock()
         self._asking: int | None = None
-        self._modules: dict[str, str | None] = {}
+        self._modules: dict[str, tuple[str | None, float]] = {}
         self._search_path = list(sys.path)
         self._stop = weakref.finalize(self, _end_program, self._program, self._control)
         self._stop.atexit = False  # It goes by itself, once the children have been stopped.
         self.can_fork, self.import_s = True, 0.0
 
     def suits(self, modules: Modules) -> bool:
-        same = all(self._modules.get(name, file) == file for name, file in modules.items())
+        same = all(
+            self._modules[name] == _version(name, file)
+            for name, file in modules.items()
+            if name in self._modules
+        )
         is_new = modules.keys() - self._modules.keys()
         finds = not is_new or self._search_path == sys.path
         return same and finds and self.can_fork and self._program.poll() is None
@@ -106,7 +118,7 @@ class ForkServer:
             start = time.monotonic()
             self.can_fork = self._ask("preload", new)
             self.import_s += time.monotonic() - start
-            self._modules |= modules
+            self._modules |= {name: _version(name, modules[name]) for name in new}
         return self.can_fork
 
     def fork(self) -> Worker:
@@ -174,8 +186,17 @@ class ProcessExecutor:
     def close(self) -> None:
         server, self._server = self._server, None
         if server and server.import_s > _COSTLY_IMPORT_S:
-            # A script that converts in a loop would otherwise pay for the imports each time.
-            linger = threading.Timer(_LINGER_S, lambda: server)
-            linger.daemon = True
-            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
-                linger.start()
+            _keep_for_a_while(server)
+
+
+_lingering: list[threading.Timer] = []
+
+
+def _keep_for_a_while(server: ForkServer) -> None:
+    """Spares the next fold of a loop the imports. Only the latest such server is kept."""
+    while _lingering:
+        _lingering.pop().cancel()
+    _lingering.append(timer := threading.Timer(LINGER_S, lambda _: _lingering.clear(), [server]))
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+        timer.start()

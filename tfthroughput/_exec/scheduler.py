@@ -89,7 +89,7 @@ class Scheduler:
     def has_room(self, held: int = 0) -> bool:
         """Whether one more task fits, beside `held` results that the caller has not passed on."""
         size = self.pool.segments.size
-        most = self._size * (2 if size > 1 << 20 else 4) + 1
+        most = 2 * self._size + 1
         return len(self.tasks) + held < max(1, min(most, self._budget_bytes // max(1, size)))
 
     def submit(
@@ -134,7 +134,8 @@ class Scheduler:
         for scheduler in everyone:
             if scheduler._autotuner:
                 scheduler._autotuner.waited_s += waited_s
-        self._watch_for_stall(waited_s, any(isinstance(e[2], Result) for e in events), everyone)
+        has_progressed = any(isinstance(event[2], Result | messages.Progress) for event in events)
+        self._watch_for_stall(waited_s, has_progressed, everyone)
         for scheduler, worker, message in events:
             if worker in scheduler.load:
                 scheduler._handle(worker, message)

@@ -8,7 +8,7 @@ import collections
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -26,6 +26,7 @@ from tfthroughput._speculate.messages import (
     Parallel,
     Proposal,
     Release,
+    Restart,
     Serial,
     StartWorkers,
     Waiting,
@@ -33,10 +34,11 @@ from tfthroughput._speculate.messages import (
 from tfthroughput._speculate.runtime import CountedIteration, Iteration, runtime
 from tfthroughput._state import snapshot
 from tfthroughput._state.walk import Uncheckable, Walk, first_difference
-from tfthroughput._util.usercode import is_own_file
+from tfthroughput._util.usercode import is_library, is_own_file
 
 _WARM_UP_ITERATIONS = 3
 _LIGHT_ITERATIONS, _LIGHT_BYTES = 32, 64 << 10
+_WORTH_A_JUMP = 12
 _HANDOVER_S = 0.0004  # What a worker's iteration costs the leader, apart from the checks.
 _YIELD_IT = "Yield what is read from it, and move the costly work to `map_fn`."
 _MOVE_IT = "Keep that state in the loop itself, or move the costly work to `map_fn`."
@@ -51,6 +53,7 @@ class Limits:
         skip: Elements, of all hosts together, that come before the first to deliver.
         share: (host, hosts): deliver only this host's elements.
         may_jump: Whether only the cursor need run for elements that are not delivered.
+        may_start_jumping: Whether `may_jump` may be set, once workers have done well.
         serial_from: The first iteration that may not go to workers.
         is_proven: Whether workers have done well before, so that no warm-up is needed.
         is_retry: Whether the last leader died.
@@ -59,6 +62,7 @@ class Limits:
     skip: int = 0
     share: tuple[int, int] = (0, 1)
     may_jump: bool = False
+    may_start_jumping: bool = False
     serial_from: int | None = None
     is_proven: bool = False
     is_retry: bool = False
@@ -110,10 +114,21 @@ class Controller:
     """Times the first iterations, starts workers if that pays, and validates their results.
 
     Its state goes from "warming up" to "parallel", and from either to "serial".
+
+    Args:
+        apply_edits: Makes the user's edits that are due at an iteration; says if there were any.
+
+    Attributes:
+        proposals: The workers' results that have come, by iteration.
     """
 
     def __init__(
-        self, channel: Channel, sender: ElementSender, rewrite: Rewrite, limits: Limits
+        self,
+        channel: Channel,
+        sender: ElementSender,
+        rewrite: Rewrite,
+        limits: Limits,
+        apply_edits: Callable[[int], bool],
     ) -> None:
         self._channel, self._sender, self._rewrite, self._limits = channel, sender, rewrite, limits
         self._state = "warming up" if limits.serial_from != 0 else "serial"
@@ -121,20 +136,31 @@ class Controller:
         self._payload_s = self._cpu_s = self._other_s = self._longest_cursor_s = 0.0
         self._check_s = float("inf")
         self._result_bytes = 0
-        self._proposals: dict[int, Proposal] = {}
+        self.proposals: dict[int, Proposal] = {}
         self._rejected: collections.deque[bool] = collections.deque(maxlen=96)
         self._is_clean: bool | None = None
         self._has_run_unguarded = False
         self._waited_s = channel.waited_s
         self.cursor_since = time.perf_counter()
-        sender.on_message = lambda p: self._proposals.__setitem__(p.result.number, p)
+        self._apply_edits, self._modules = apply_edits, set(sys.modules)
+        self._accepted_in_a_row = 0
 
     def next_iteration(self, index: int) -> Iteration:
         number, self._count = self._count, self._count + 1
         region, (host, hosts) = self._rewrite.regions[index], self._limits.share
-        if self._is_jumping and (number < self._limits.skip or number % hosts != host):
+        self._apply_edits(number)
+        is_unwanted = number < self._limits.skip or number % hosts != host
+        if self._is_jumping and is_unwanted and not self._sets_up(number):
             return _Skipped(number, region)
         return _LeaderIteration(self, number, region) if runtime.is_seeding else Iteration()
+
+    def _sets_up(self, number: int) -> bool:
+        """Whether to run the first iteration on the way to a later one, for what it opens."""
+        return number == 0 and self._limits.share[1] == 1 and self._limits.skip > 0
+
+    @property
+    def has_iterations(self) -> bool:
+        return self._count > 0
 
     @property
     def _is_jumping(self) -> bool:
@@ -143,7 +169,7 @@ class Controller:
     @property
     def _has_jumped(self) -> bool:
         """Whether payloads have been skipped that no guard has seen."""
-        return self._is_jumping and self._limits.share[1] > 1
+        return self._is_jumping and (self._limits.share[1] > 1 or self._limits.skip > 1)
 
     def watching(self, items: Iterator[Any]) -> Iterator[Any]:
         """The source's elements. Goes serial if they do not come from the loop that was split."""
@@ -162,7 +188,9 @@ class Controller:
         self._other_s += cursor_s if self._local_count else 0.0
         if iteration.number >= (self._limits.serial_from or sys.maxsize):
             self._go_serial(iteration, None)
-        if self._state == "warming up":
+        if self._state == "warming up" and not (
+            self._is_jumping and self._sets_up(iteration.number)
+        ):
             self._consider_workers(iteration, variables)
         is_timed = self._state == "warming up" and self._local_count < _WARM_UP_ITERATIONS
         if self._state == "parallel" and self._has_run_unguarded and snapshot.memo:
@@ -183,7 +211,12 @@ class Controller:
         iteration.inspection = inspection
         runtime.streams.held = inspection.walk.random_generators if inspection else []
         if self._state == "parallel":
-            iteration.accepted = self._validated(iteration, self._wait_for(iteration.number))
+            proposal = self._wait_for(iteration.number)
+            if self._apply_edits(iteration.number):  # They came while it waited.
+                self.proposals[iteration.number] = proposal
+                return self.open(iteration, variables, namespace)
+            iteration.accepted = self._validated(iteration, proposal)
+            self._consider_jumping(iteration)
         if iteration.accepted is None:
             if inspection:
                 inspection.seed(iteration.number)
@@ -218,7 +251,18 @@ class Controller:
         self._state = "parallel"
         stride = self._limits.share[1] if self._is_jumping else 1
         cpu_share = self._cpu_s / self._payload_s if self._payload_s else None
-        self._channel.send(StartWorkers(iteration.number, stride, self._result_bytes, cpu_share))
+        new = [name for name in list(sys.modules) if name not in self._modules and is_library(name)]
+        modules = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in new}
+        request = StartWorkers(iteration.number, stride, self._result_bytes, cpu_share, modules)
+        self._channel.send(request)
+
+    def _consider_jumping(self, iteration: _LeaderIteration) -> None:
+        """Has the cursor alone run to a distant start, once a few results have been valid."""
+        self._accepted_in_a_row = self._accepted_in_a_row + 1 if iteration.accepted else 0
+        limits, can_jump = self._limits, self._rewrite.one_per_iteration and runtime.is_top
+        is_far = limits.skip > iteration.number + _WORTH_A_JUMP
+        if self._accepted_in_a_row >= 3 and is_far and can_jump and limits.may_start_jumping:
+            self._ask_for_restart(may_jump=True, is_proven=True, may_start_jumping=False)
 
     def _note_light(self, iteration: _LeaderIteration, mean_s: float) -> None:
         if self._local_count < _LIGHT_ITERATIONS:
@@ -266,22 +310,22 @@ class Controller:
     def _wait_for(self, number: int) -> Proposal:
         patience_s = 2.0 + 4 * self._longest_cursor_s
         deadline = time.perf_counter() + 1.0
-        if number not in self._proposals:
+        if number not in self.proposals:
             self._sender.flush()
-        while number not in self._proposals:
+        while number not in self.proposals:
             self._sender.read(1.0)
             if time.perf_counter() > deadline:
                 self._channel.send(Waiting(number, patience_s))
                 deadline = time.perf_counter() + 1.0
-        if failure := self._proposals[number].result.failure:
+        if failure := self.proposals[number].result.failure:
             self._sender.end(failure=failure)
-        return self._proposals.pop(number)
+        return self.proposals.pop(number)
 
     def _validated(self, iteration: _LeaderIteration, proposal: Proposal) -> Proposal | None:
         """The proposal, if it was made from the leader's own state and left that state alone."""
         evidence, inspection = proposal.result.details, iteration.inspection
         assert inspection
-        why, is_final, has_cursor = evidence, True, iteration.region.has_cursor
+        why, is_final, has_cursor, differs = evidence, True, iteration.region.has_cursor, None
         if isinstance(evidence, Evidence):
             why, is_final = None, False
             differs = first_difference(evidence.before, inspection.before)
@@ -298,7 +342,7 @@ class Controller:
         if evidence and why is None:
             return proposal
         self._channel.send(Release(iteration.number))
-        if why and self._has_jumped:
+        if why and self._has_jumped and (self._limits.share[1] > 1 or not differs):
             self.restart(iteration, why)
         # Each worker's first result may differ, if something is set up on first use.
         allowed = 1 + proposal.workers + len(self._rejected) // 4
@@ -348,10 +392,14 @@ class Controller:
         self._channel.send(Serial(self._refusal(iteration, why, fix) if why else None))
 
     def restart(self, iteration: CountedIteration, why: str) -> NoReturn:
-        """Asks for a new leader, and waits to be stopped."""
-        self._sender.flush()
+        """This leader's state is wrong from this iteration on: another must run it in one piece."""
         self._set_clean(False)
-        self._channel.send(Serial(self._refusal(iteration, why, _MOVE_IT), iteration.number))
+        self._channel.send(Serial(self._refusal(iteration, why, _MOVE_IT)))
+        self._ask_for_restart(serial_from=iteration.number, may_jump=False, may_start_jumping=False)
+
+    def _ask_for_restart(self, **changes: Any) -> NoReturn:
+        self._sender.flush()
+        self._channel.send(Restart(changes))
         while True:
             self._sender.read()
 

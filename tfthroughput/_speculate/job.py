@@ -14,6 +14,7 @@ from tfthroughput._exec.channel import Channel, Job
 from tfthroughput._rewrite.build import Rewrite
 from tfthroughput._rewrite.text import CodeKey, key_of, patched
 from tfthroughput._speculate.runtime import runtime
+from tfthroughput._speculate.steering import TimedEdit
 from tfthroughput._state import large, loops, outside, snapshot
 from tfthroughput._state.snapshot import Loaded, Snapshot
 from tfthroughput._state.walk import Walk
@@ -77,6 +78,7 @@ class SourceJob(Job):
         rewrite: The split loop, if there is one.
         stale: States of the source's own random generators that an earlier epoch started from.
         reuse: What the `reuse` option needs, if it is on.
+        edits: What the user has changed in the source since the epoch began.
     """
 
     snapshot: Snapshot
@@ -84,6 +86,7 @@ class SourceJob(Job):
     rewrite: Rewrite | None = None
     stale: frozenset[bytes] = frozenset()
     reuse: "Settings | None" = field(default=None, kw_only=True)
+    edits: tuple[TimedEdit, ...] = ()
     repeats: ClassVar[str] = ""
 
     @property

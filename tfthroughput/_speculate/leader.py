@@ -1,6 +1,7 @@
 """The jobs that run a source for real, in order, and stream its elements."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +9,18 @@ from typing import Any
 from tfthroughput._core import seeding
 from tfthroughput._core.elements import Block
 from tfthroughput._exec.channel import Channel, Job, Stopped
-from tfthroughput._exec.messages import Began
+from tfthroughput._exec.messages import Began, Progress
 from tfthroughput._exec.sender import Chunk, ElementSender
 from tfthroughput._speculate.controller import Controller, Forwarded, Limits
 from tfthroughput._speculate.job import SourceJob
-from tfthroughput._speculate.messages import End, HasDrawn, Release
+from tfthroughput._speculate.messages import End, HasDrawn, Notice, Proposal, Release
+from tfthroughput._speculate.notes import GrowingLists
 from tfthroughput._speculate.runtime import runtime
 from tfthroughput._speculate.shards import SeededShards
+from tfthroughput._speculate.steering import Edited, PendingEdits, TimedEdit
 from tfthroughput._state.changes import Tracker
-from tfthroughput._state.source import interleave
+from tfthroughput._state.source import ENDED, Source, interleave
+from tfthroughput._util.log import tolerating
 
 _WATCHED_ELEMENTS = 4
 _CAREFUL_ELEMENTS = 1024  # Sent one by one after a death, so that a second death can be placed.
@@ -33,6 +37,8 @@ class _Stream:
         singly = _CAREFUL_ELEMENTS if limits.is_retry else _WATCHED_ELEMENTS
         self.sender = ElementSender(channel, singly, stride=limits.share[1])
         self._channel, self._limits = channel, limits
+        self.position = 0
+        self.after_element: Callable[[], None] = lambda: None
 
     def run(self, send_all: Callable[[], End]) -> None:
         try:
@@ -47,7 +53,7 @@ class _Stream:
     def send(self, start: Callable[[], Iterator[Any]], held: list[Any]) -> int:
         """Returns how many elements there were. `held` are the source's random generators."""
         channel, sender, limits = self._channel, self.sender, self._limits
-        (host, hosts), position = limits.share, 0
+        (host, hosts), position, told_at = limits.share, 0, time.monotonic()
         generators = (*seeding.SHARED, *held)
         untouched = list(map(seeding.digest_of, generators))
         if limits.is_retry and not limits.skip:
@@ -56,7 +62,7 @@ class _Stream:
         for element in start():
             if channel.is_stopped:
                 raise Stopped
-            position += 1
+            self.position = position = position + 1
             if position <= _WATCHED_ELEMENTS and (
                 runtime.streams.has_drawn or untouched != list(map(seeding.digest_of, generators))
             ):
@@ -66,6 +72,9 @@ class _Stream:
                     channel.send(Release(element.number))
                 if limits.is_retry and position == limits.skip:
                     channel.send(Began())
+                if time.monotonic() > told_at + 1:
+                    told_at = time.monotonic()
+                    channel.send(Progress())
                 sender.read_all()
             elif isinstance(element, Forwarded):
                 sender.answer(Chunk(position, element.number))
@@ -73,35 +82,91 @@ class _Stream:
                 sender.put(element, position)
             del element
             sender.wait_for_room()
+            self.after_element()
         return position
 
 
 @dataclass(frozen=True)
 class LeaderJob(SourceJob):
-    """Runs a copy of the source in a worker process, with other workers' results if they hold."""
+    """Runs a copy of the source in a worker process, with other workers' results if they hold.
+
+    Attributes:
+        carries: Whether what the epoch changes goes on to the next; None to find out.
+    """
 
     limits: Limits = Limits()  # noqa: RUF009 - It is frozen.
+    carries: bool | None = None
+
+    @property
+    def can_jump(self) -> bool:
+        return self.rewrite is not None and self.rewrite.one_per_iteration
 
     def run(self, channel: Channel) -> None:
         stream = _Stream(channel, self.limits)
-        stream.run(lambda: self._send_all(channel, stream))
+        stream.run(lambda: _Leader(self, channel, stream).send_all())
 
-    def _send_all(self, channel: Channel, stream: _Stream) -> End:
-        loaded, walk = self.load(channel)
-        source = loaded.source
-        tracker = Tracker(loaded) if source.keeps_state else None
-        controller = self.rewrite and Controller(channel, stream.sender, self.rewrite, self.limits)
-        runtime.reset(controller.next_iteration if controller else None)
 
-        def start() -> Iterator[Any]:
-            if source.kind == "sharded":
-                return interleave(SeededShards(source, self.key, walk))
-            items = self.elements(loaded)
-            return controller.watching(items) if controller else items
+def _gives_more(source: Source) -> bool:
+    """Whether a source that has raised `StopIteration` has rewound itself."""
+    with tolerating("read a source past its end", Exception):
+        return next(source.open(), ENDED) is not ENDED
+    return False
 
-        total = stream.send(start, walk.random_generators)
+
+class _Leader:
+    def __init__(self, job: LeaderJob, channel: Channel, stream: _Stream) -> None:
+        self._job, self._channel, self._stream = job, channel, stream
+        self._loaded, self._walk = job.load(channel)
+        self._edits = PendingEdits(self._loaded, job.edits)
+        self._lists = GrowingLists(self._loaded, lambda text: channel.send(Notice(text)))
+        self._controller = job.rewrite and Controller(
+            channel, stream.sender, job.rewrite, job.limits, self._apply_edits
+        )
+        stream.sender.on_message, stream.after_element = self._on_message, self._after_element
+
+    def send_all(self) -> End:
+        source, carries = self._loaded.source, self._job.carries
+        tracker = (
+            Tracker(self._loaded) if carries or (carries is None and source.may_rewind) else None
+        )
+        runtime.reset(self._controller.next_iteration if self._controller else None)
+        total = self._stream.send(self._start, self._walk.random_generators)
         runtime.reset()
-        return End(total, tracker.collect() if tracker else None)
+        self._lists.end()
+        self._stream.sender.flush()
+        changes = tracker.collect() if tracker else None
+        return End(total, changes if carries or (tracker and _gives_more(source)) else None)
+
+    def _start(self) -> Iterator[Any]:
+        if self._loaded.source.kind == "sharded":
+            return interleave(SeededShards(self._loaded.source, self._job.key, self._walk))
+        items = self._job.elements(self._loaded)
+        return self._controller.watching(items) if self._controller else items
+
+    def _on_message(self, message: Proposal | TimedEdit) -> None:
+        if isinstance(message, TimedEdit):
+            self._edits.waiting.append(message)
+        elif self._controller:
+            self._controller.proposals[message.result.number] = message
+
+    def _after_element(self) -> None:
+        if self._stream.position <= _WATCHED_ELEMENTS:
+            self._lists.look()
+        if self._edits.waiting and not (self._controller and self._controller.has_iterations):
+            self._apply_edits(None)
+
+    def _apply_edits(self, iteration: int | None) -> bool:
+        if not self._edits.waiting:
+            return False
+        position = self._stream.position
+        element = position if iteration is None else None
+        made = self._edits.apply(iteration, element)
+        for timed in made:
+            was_untimed = timed.iteration is None and timed.element is None
+            self._channel.send(
+                Edited(TimedEdit(timed.edit, iteration, element), position, was_untimed)
+            )
+        return bool(made)
 
 
 @dataclass(frozen=True)

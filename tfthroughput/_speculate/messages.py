@@ -42,12 +42,16 @@ class Proposal:
 
 @dataclass(frozen=True)
 class StartWorkers:
-    """From the leader: submit a task for every `stride`-th iteration from `first` on."""
+    """From the leader: submit a task for every `stride`-th iteration from `first` on.
+
+    `modules` are those that it imported as it ran, which each worker would import too.
+    """
 
     first: int
     stride: int
     result_bytes: int
     cpu_share: float | None
+    modules: dict[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -67,13 +71,23 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Serial:
-    """From the leader: it runs every iteration itself from here on.
-
-    With `restart_at`, its state is wrong from that iteration, and it must be started again.
-    """
+    """From the leader: it runs every iteration itself from here on."""
 
     refusal: Refusal | None
-    restart_at: int | None = None
+
+
+@dataclass(frozen=True)
+class Restart:
+    """From the leader: start another in its place, with these changes to its `Limits`."""
+
+    changes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """From the leader: something to tell the user."""
+
+    text: str
 
 
 @dataclass(frozen=True)

@@ -226,4 +226,5 @@ class StartCheck:
         return scheduler.take(number), result.details
 
     def close(self) -> None:
-        self._scheduler.close()
+        """Its worker goes back to the pool, unless the pool has started its own by now."""
+        self._scheduler.close(0.0 if self._pool.stats.workers else 0.2)

@@ -2,8 +2,9 @@
 
 import collections
 import itertools
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +21,9 @@ from tfthroughput._exec.sender import Chunk
 from tfthroughput._rewrite.text import Refusal
 from tfthroughput._speculate import messages
 from tfthroughput._speculate.leader import InProcessJob, LeaderJob
+from tfthroughput._speculate.steering import Edited, TimedEdit
 from tfthroughput._speculate.worker import WorkerJob
+from tfthroughput._state.edits import Edit
 
 
 @dataclass
@@ -29,6 +32,10 @@ class EpochStatus:
 
     Attributes:
         on_serial: Called with the reason when the source turns out not to run in parallel.
+        on_notice: Called with anything else to tell the user.
+        on_edited: Called with an edit's name, and the position from which it holds.
+        may_jump: Whether the cursor alone may be run to reach the first wanted element.
+        edits: The user's changes that have yet to be sent to the copies.
         definitions: The user's classes that workers know by position.
         reads_ahead: Whether the source may run further than has been asked for.
         is_clean: Whether workers' results were used, and none was rejected.
@@ -36,6 +43,10 @@ class EpochStatus:
     """
 
     on_serial: Callable[[Refusal | None], None]
+    on_notice: Callable[[str], None]
+    on_edited: Callable[[str, int], None]
+    may_jump: bool
+    edits: collections.deque[Edit] = field(default_factory=collections.deque)
     definitions: list[Any] = field(default_factory=list)
     reads_ahead: bool = True
     has_drawn: bool = False
@@ -64,11 +75,15 @@ class StreamStage(Stage):
         super().__init__()
         self._status, self._workers, self._autotuner = status, workers, autotuner
         self._received = job.limits.skip
+        if status.may_jump and not job.limits.may_jump:
+            job = replace(job, limits=replace(job.limits, may_start_jumping=True))
         self._leader = Scheduler(leaders, job, self._describe, listener=self._from_leader)
         self._job, self._read_numbers = job, itertools.count()
         self._iterations: Scheduler | None = None
-        self._numbers: Iterator[int] | None = None
+        self._numbers: range | None = None  # The iterations that have yet to be submitted.
+        self._untimed: list[TimedEdit] = []
         self._replaced = 0
+        self._has_caught_up = False  # An edit that came sooner would change what has been skipped.
         self._ready: collections.deque[Block] = collections.deque()
         self._last: Result | None = None
 
@@ -95,11 +110,14 @@ class StreamStage(Stage):
                 self._status.reads_ahead or not (self._ready or self._leader.tasks)
             ):
                 self._leader.submit(next(self._read_numbers))
+            while self._status.edits and self._has_caught_up:
+                self._steer(self._status.edits.popleft())
             others = [self._iterations] if self._iterations else []
             for iterations in others if self._numbers else ():
                 iterations.shrink()
                 while self._numbers and iterations.has_room():
-                    iterations.submit(next(self._numbers))
+                    number, self._numbers = self._numbers[0], self._numbers[1:]
+                    iterations.submit(number)
             if not self._leader.wait(0.0 if self._ready else left_s, *others) and self._ready:
                 return
 
@@ -121,16 +139,23 @@ class StreamStage(Stage):
         elif isinstance(message, messages.Serial):
             self._status.on_serial(message.refusal)
             self._dismiss_workers()
-            if message.restart_at is not None:
-                self._leader.stop_workers(0.0)
-                for number in list(self._leader.tasks):
-                    self._leader.discard(number)
-                self._resume(serial_from=message.restart_at, may_jump=False, is_retry=False)
+        elif isinstance(message, messages.Restart):
+            self._leader.stop_workers(0.0)
+            for number in list(self._leader.tasks):
+                self._leader.discard(number)
+            self._resume(is_retry=False, **message.changes)
+        elif isinstance(message, messages.Notice):
+            self._status.on_notice(message.text)
+        elif isinstance(message, Edited):
+            self._status.on_edited(message.timed.edit.name, message.position)
+            if message.was_untimed:
+                self._untimed.pop(0)
+                self._record_edit(message.timed)
         elif isinstance(message, Died) and isinstance(self._job, LeaderJob):
             # A leader with workers may die again just because they take a while to catch up.
             leader.has_begun &= self._numbers is None
-            limits, rewrite, is_clean = self._job.limits, self._job.rewrite, self._status.is_clean
-            may_jump = limits.may_jump or bool(is_clean and rewrite and rewrite.one_per_iteration)
+            limits, is_clean = self._job.limits, self._status.is_clean
+            may_jump = limits.may_jump or (is_clean and self._job.can_jump)
             self._resume(is_retry=True, may_jump=may_jump, is_proven=limits.is_proven or is_clean)
 
     def _receive(self, result: Result) -> None:
@@ -141,13 +166,34 @@ class StreamStage(Stage):
         if chunk.forwarded is not None and self._iterations:
             block = self._iterations.take(chunk.forwarded)
         self._ready.append(block)
-        self._received = chunk.position
+        self._received, self._has_caught_up = chunk.position, True
 
     def _resume(self, **changes: Any) -> None:
         """Has the next leader go on after the last element that came."""
         self._stop_workers(0.0)
+        self._has_caught_up = False
+        while self._untimed:
+            self._status.edits.appendleft(self._untimed.pop().edit)
         limits = replace(self._job.limits, skip=self._received, **changes)
         self._leader.job = self._job = replace(self._job, limits=limits)
+
+    def _steer(self, edit: Edit) -> None:
+        """No process can have passed the first iteration that has not been submitted."""
+        timed = TimedEdit(edit, self._numbers[0] if self._numbers and not self._untimed else None)
+        self._tell_leader(timed)
+        if timed.iteration is None:
+            self._untimed.append(timed)
+        else:
+            self._record_edit(timed)
+
+    def _record_edit(self, timed: TimedEdit) -> None:
+        """Tells the workers, and any process that starts later."""
+        assert isinstance(self._job, LeaderJob)
+        self._leader.job = self._job = replace(self._job, edits=(*self._job.edits, timed))
+        if self._iterations and isinstance(job := self._iterations.job, WorkerJob):
+            self._iterations.job = replace(job, edits=self._job.edits)
+            for worker in self._iterations.load:
+                worker.send(timed)
 
     def _tell_leader(self, message: object) -> None:
         for leader in self._leader.load:
@@ -158,10 +204,11 @@ class StreamStage(Stage):
         assert isinstance(job, LeaderJob)
         pool.segments.expect(request.result_bytes)
         self._autotuner.begin(pool.executor.cores(), request.result_bytes, request.cpu_share)
-        work = WorkerJob(job.snapshot, job.key, job.rewrite, job.stale, reuse=job.reuse)
+        parts = job.snapshot, job.key, job.rewrite, job.stale, job.edits
+        work = WorkerJob(*parts, imports=request.modules, reuse=job.reuse)
         describe = "loop iteration {}".format
         self._iterations = Scheduler(pool, work, describe, self._autotuner, self._from_worker)
-        self._numbers = itertools.count(request.first, request.stride)
+        self._numbers = range(request.first, sys.maxsize, request.stride)
 
     def _from_worker(self, worker: Worker, message: Any) -> None:
         iterations = self._iterations
@@ -188,7 +235,7 @@ class StreamStage(Stage):
         """Answers for the workers, so that the leader goes serial at the first missing result."""
         if self._iterations and self._numbers:
             missing = [n for n, task in self._iterations.tasks.items() if task.result is None]
-            for number in [*missing, next(self._numbers)]:
+            for number in [*missing, self._numbers[0]]:
                 self._tell_leader(messages.Proposal(Result(number, details=why)))
         self._dismiss_workers()
 

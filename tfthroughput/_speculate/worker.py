@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from tfthroughput._core.elements import Block
@@ -15,6 +16,7 @@ from tfthroughput._speculate.inspection import Inspection
 from tfthroughput._speculate.job import SourceJob, side_effects
 from tfthroughput._speculate.messages import Evidence
 from tfthroughput._speculate.runtime import CountedIteration, Iteration, is_refused_write, runtime
+from tfthroughput._speculate.steering import PendingEdits, TimedEdit
 from tfthroughput._state import snapshot
 from tfthroughput._state.walk import Uncheckable
 from tfthroughput._util.log import logger
@@ -22,9 +24,14 @@ from tfthroughput._util.log import logger
 
 @dataclass(frozen=True)
 class WorkerJob(SourceJob):
-    """Each task is a loop iteration, by number."""
+    """Each task is a loop iteration, by number. `imports` are modules that the payload needs."""
 
+    imports: Mapping[str, str | None] = field(default_factory=dict)
     repeats = "cursor"
+
+    @property
+    def modules(self) -> Mapping[str, str | None]:
+        return {**super().modules, **self.imports}
 
     def run(self, channel: Channel) -> None:
         _Worker(channel, self).run()
@@ -92,6 +99,7 @@ class _Worker:
         self.channel, self.rewrite, self._job = channel, job.rewrite, job
         self.payload_error: BaseException | None = None
         self._task: Task | None = None
+        self._edits: PendingEdits | None = None
         self._count = 0
 
     def run(self) -> None:
@@ -99,6 +107,7 @@ class _Worker:
         problem = None
         try:
             loaded, _ = self._job.load(self.channel)
+            self._edits = PendingEdits(loaded, self._job.edits)
             runtime.reset(self._next_iteration, full=False)
             self.channel.seeking_since = time.perf_counter()
             for _ in self._job.elements(loaded):
@@ -117,7 +126,7 @@ class _Worker:
                     self.channel.receive()
         while True:
             self.channel.seeking_since = None
-            self.answer(Result((self._task or self.channel.receive()).number, details=problem))
+            self.answer(Result(self._next_task().number, details=problem))
 
     def answer(self, result: Result) -> None:
         self.channel.end_work()
@@ -125,12 +134,22 @@ class _Worker:
         self.channel.send(result)
         self.channel.seeking_since = time.perf_counter()
 
+    def _next_task(self) -> Task:
+        while self._task is None:
+            if not isinstance(message := self.channel.receive(), TimedEdit):
+                self._task = message
+            elif self._edits:
+                self._edits.waiting.append(message)
+        return self._task
+
     def _next_iteration(self, index: int) -> Iteration:
         number, self._count = self._count, self._count + 1
         self.channel.seeking_since = None
-        self._task = self._task or self.channel.receive()
-        if number == self._task.number:
-            return _OwnIteration(self, self._task, self.rewrite.regions[index])
+        task = self._next_task()
+        if self._edits:
+            self._edits.apply(number)
+        if number == task.number:
+            return _OwnIteration(self, task, self.rewrite.regions[index])
         if self.channel.is_stopped:
             raise Stopped
         self.channel.seeking_since = time.perf_counter()

@@ -65,6 +65,7 @@ class Loaded:
     slots: list[Slot]
     definitions: list[Any] = field(default_factory=list)
     holders: list[Any] = field(default_factory=list)
+    editable: list[Any] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
 
 
@@ -150,8 +151,9 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
     try:
         pickler.dump((settings, at_home, slots, source))
         own.definitions = list(pickler.definitions)
-        own.holders = [h for h in walk.holders if source.keeps_state and id(h) in pickler.met]
-        pickler.dump((own.definitions, own.holders))
+        own.holders = [holder for holder in walk.holders if id(holder) in pickler.met]
+        own.editable = [part for part in walk.editable if _is_in(pickler, part)]
+        pickler.dump((own.definitions, own.holders, own.editable))
     except Exception as error:  # Pickling runs the user's code.
         raise Uncopyable(_culprit(source, own.slots, error)) from None
     files = {f.__code__.co_filename for f in functions}
@@ -159,6 +161,10 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
     level = logging.getLogger().getEffectiveLevel()
     details = list(sys.path), os.getcwd(), _strings(walk) | pickler.strings, lines, level
     return Snapshot(file.getvalue(), pickler.modules | _submodules(walk), *details), own
+
+
+def _is_in(pickler: SourcePickler, value: Any) -> bool:
+    return type(value) in (list, dict) or id(value) in pickler.met
 
 
 def _strings(walk: Walk) -> frozenset[str]:

@@ -65,10 +65,15 @@ class Source:
 
     @property
     def keeps_state(self) -> bool:
-        """Whether an epoch goes on from what the last one left, as it would without us."""
+        """Whether an epoch plainly goes on from what the last one left, as it would without us."""
         if self.kind == "iterator":
             return _rewinds_itself(self.value)
         return self.kind in ("indexed", "iterable", "factory")
+
+    @property
+    def may_rewind(self) -> bool:
+        """Whether it may give more after `StopIteration`, and so keep state in that way."""
+        return self.kind in ("iterator", "callable")
 
     def open(self, wrapped: bool = False) -> Iterator[Any]:
         """Starts an epoch. `wrapped` puts `loop` round a source that needs none."""

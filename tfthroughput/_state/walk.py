@@ -61,6 +61,17 @@ class Uncheckable(Exception):
     """Something reachable has state that cannot be read."""
 
 
+def _is_editable(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.nbytes < 4096 and not value.dtype.hasobject
+    if type(value) is list or isinstance(value, dict):
+        return len(value) < large.LONG
+    is_namespace = type(value).__name__ in ("Namespace", "SimpleNamespace")
+    kind: Any = type(value)
+    is_object = is_plain(kind) and hasattr(value, "__dict__") and not isinstance(value, _CODE)
+    return is_namespace or is_object
+
+
 class Walk:
     """One walk from some roots.
 
@@ -81,6 +92,8 @@ class Walk:
         digests: A digest for each root, each attribute of a root, and each slot.
         objects: The mutable objects met, in an order that equal states share.
         holders: The user's functions and first objects among them, outside long containers.
+        editable: Likewise the first short containers, small arrays and objects with attributes.
+        labels: For the `id` of each of those, the name under which it was found.
     """
 
     def __init__(
@@ -105,6 +118,8 @@ class Walk:
         self.objects: list[Any] = []
         self.numbers: dict[int, int] = {}
         self.holders: list[Any] = []
+        self.editable: list[Any] = []
+        self.labels: dict[int, str] = {}
         self._stop_at = stop_at or {}
         self.random_generators: list[Any] = []
         self.arrays: list[tuple[int, np.ndarray]] = []
@@ -180,6 +195,9 @@ class Walk:
                 self.numbers[id(value)] = len(self.objects)
                 self.objects.append(value)
                 parts.append(kind.__name__)
+                if not self._long and len(self.editable) < _MOST_HOLDERS and _is_editable(value):
+                    self.editable.append(value)
+                    self.labels[id(value)] = self._label if value is self._top else name
                 self._mutable(value)
 
     def _name(self, value: Any, name: str) -> None:

@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from tfthroughput._core.elements import Block
+from tfthroughput._core.elements import Block, field_kinds
 from tfthroughput._core.spec import ElementSpec
 from tfthroughput._data.iterator import PAST_A_PEEK, LoaderIterator
 from tfthroughput._data.loader import Loader
 from tfthroughput._data.pipeline import FIRST_ELEMENTS
 from tfthroughput._exec.errors import SourceTraceback, describe
 from tfthroughput._tf import interrupt
+from tfthroughput._tf.keras_epochs import Fit
 
 DATA, NOTHING_YET, WELL_IN, LAST, ENDED = map(np.int64, range(5))
 _HEARTBEAT_S = 0.1
@@ -39,21 +40,35 @@ class GraphLoader(Loader):
         ahead: How many blocks the graph itself may hold ready. What it holds is lost when its
             iterator is dropped, so a loader whose next iterator must go on from there allows none.
         is_stacked: Whether the graph takes whole blocks, rather than single elements.
+        fit: The call of `fit` that asked for the latest iterator, if one did.
     """
 
     _FIRST_ELEMENTS = FIRST_ELEMENTS
 
     def _settle_spec(self, given: ElementSpec | None, first: list[Block]) -> ElementSpec:
         self.spec = spec = given or ElementSpec.infer(first)
-        self.options, self.length = self._epochs.pipeline.options, self._epochs.pipeline.length
+        self.options = self._epochs.pipeline.options
+        self.fit: Fit | None = None
         self.is_exact = self._epochs.continues
         self.ahead = 0 if self.is_exact else self.options.prefetch
         is_small = all(block.nbytes <= _STACKED_BYTES * block.count for block in first)
         is_ranked = all(field.shape is not None for field in spec.fields)
-        is_dense = not spec.dense_shapes and "'none'" not in repr(spec.structure)
+        is_dense = set(field_kinds(spec.structure)) == {"array"}
         self.is_stacked = is_small and is_ranked and is_dense and not self.is_exact
         self.number = next(_numbers)
         return spec
+
+    @property
+    def length(self) -> int | None:
+        return self._epochs.pipeline.length
+
+    @property
+    def is_exclusive(self) -> bool:
+        return self._epochs.is_exclusive
+
+    def notify(self, message: str | None) -> None:
+        if message:
+            self._epochs.pipeline.runner.notify_once(message)
 
     def __iter__(self) -> LoaderIterator:
         return LoaderIterator(self._epochs, self, 1 + self.options.prefetch - self.ahead)
@@ -63,22 +78,21 @@ class GraphLoader(Loader):
 class _Iteration:
     loader: GraphLoader
     iterator: LoaderIterator
+    fit: Fit | None
     ending: Exception | None = None
 
     def take(self) -> Block | None:
         iterator, loader = self.iterator, self.loader
-        if not iterator.taken and (length := iterator.begin().output.length) != loader.length:
-            raise ValueError(
-                f"The source's length was {loader.length} and is now {length}. If it "
-                "varies, pass a generator function that yields `source[i]` for each `i` in "
-                "`range(len(source))`, and then calls `source.on_epoch_end()`."
-            )
+        iterator.begin()
         # A marked element travels alone, so that the graph can tell when it is handed over.
         marks = [mark for mark in (PAST_A_PEEK, iterator.length or 0) if mark > iterator.taken]
         room = min(marks, default=sys.maxsize) - 1 - iterator.taken
         block = iterator.take(_HEARTBEAT_S, max(1, room) if loader.is_stacked else 1)
         if loader.is_exact:
             iterator.delivered = iterator.taken
+        if self.fit:
+            known = iterator.taken if iterator.length is None else iterator.length
+            loader.notify(self.fit.passed(known))
         return block
 
 
@@ -101,7 +115,7 @@ def begin(number: int) -> np.int64:
     """Starts an iteration, at its first `next`. Returns the token that stands for it."""
     token = next(_numbers)
     if loader := loaders.get(int(number)):
-        _iterations[token] = _Iteration(loader, iter(loader))
+        _iterations[token] = _Iteration(loader, iter(loader), loader.fit)
     return np.int64(token)
 
 
@@ -136,6 +150,9 @@ def settle(token: int, flag: int) -> bool:
             except Exception as error:  # From the user's `on_epoch_end`.
                 end(token)
                 _raise(error)
+            if fit := iteration.fit:
+                iteration.loader.notify(fit.ended(iterator.taken))
+                iteration.fit = None
         elif ending:
             end(token)  # The error will refer to the iterator, which could then never be dropped.
             if not interrupt.is_pending():

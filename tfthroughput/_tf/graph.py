@@ -7,6 +7,7 @@ finishing. A pull that has nothing returns within a moment, so TensorFlow can al
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,10 +15,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfthroughput._core.elements import Structure
+from tfthroughput._core.elements import Structure, leaf_count
 from tfthroughput._core.shared_memory import aligned_copy
 from tfthroughput._core.spec import Shape
 from tfthroughput._tf import bridge, interrupt
+from tfthroughput._tf.keras_epochs import current_fit
 from tfthroughput._util import versions
 
 _plain = tf.autograph.experimental.do_not_convert
@@ -31,6 +33,9 @@ def _nested(structure: Structure, tensors: Iterator[Any], dense_shapes: Iterator
     if structure == "sparse":
         sparse = tf.SparseTensor(next(tensors), next(tensors), next(tensors))
         return versions.with_static_shape(tf, sparse, next(dense_shapes))
+    if isinstance(structure, str):
+        values, *splits = itertools.islice(tensors, leaf_count(structure))
+        return tf.RaggedTensor.from_nested_row_splits(values, splits, validate=False)
     parts = [_nested(part, tensors, dense_shapes) for part in structure[1]]
     return tuple(parts) if structure[0] == "tuple" else dict(zip(structure[2], parts, strict=True))
 
@@ -139,8 +144,6 @@ def build(loader: bridge.GraphLoader) -> tf.data.Dataset:
     dataset = _pulls(loader).map(_plain(shaped))
     if is_stacked:
         dataset = _unstacked(dataset)
-    if loader.length is not None:
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(loader.length))
     options = tf.data.Options()
     options.experimental_optimization.apply_default_optimizations = False
     options.experimental_optimization.inject_prefetch = False
@@ -148,15 +151,26 @@ def build(loader: bridge.GraphLoader) -> tf.data.Dataset:
     policy = tf.data.experimental.AutoShardPolicy
     is_shared = loader.options.share[1] > 1
     options.experimental_distribute.auto_shard_policy = policy.OFF if is_shared else policy.DATA
-    return _Converted(dataset.with_options(options))
+    return _Converted(dataset.with_options(options), loader)
 
 
 class _Converted(tf.data.Dataset):
-    """A dataset whose iterators raise the source's own exceptions."""
+    """A dataset that raises the source's own exceptions, and whose length may change.
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
+    Datasets that are made from it see a fixed length, if each iteration is a whole epoch.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset, loader: bridge.GraphLoader) -> None:
+        self._unsized, self._loader, self._stream = dataset, loader, None
+        is_whole = loader.options.restart and loader.options.start is None
+        if is_whole and (length := loader.length) is not None:
+            dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
         self._input_dataset = dataset
         super().__init__(dataset._variant_tensor)
+
+    def cardinality(self) -> Any:
+        length = self._loader.length
+        return super().cardinality() if length is None else tf.constant(length, tf.int64)
 
     def _inputs(self) -> list[tf.data.Dataset]:
         return [self._input_dataset]
@@ -166,9 +180,22 @@ class _Converted(tf.data.Dataset):
         return self._input_dataset.element_spec
 
     def __iter__(self) -> Any:
-        iterator = super().__iter__()
+        if self._loader.is_exclusive:
+            self._stream = None
+        self._loader.fit = current_fit(self._loader.fit, self._loader.length)
+        return self._iterator()
+
+    def _iterator(self) -> Any:
+        iterator = iter(self._unsized)
         iterator.__class__ = _unwrapping(iterator.__class__)
         return iterator
+
+    def __next__(self) -> Any:
+        """The next batch, as from a generator. After `StopIteration`, the next epoch begins."""
+        stream, self._stream = self._stream or self._iterator(), None
+        batch = next(stream)
+        self._stream = stream
+        return batch
 
 
 def _unwrapped(method: Any) -> Any:

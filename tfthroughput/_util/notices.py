@@ -1,10 +1,9 @@
 """How the converter tells the user something that is not an error."""
 
 import sys
-import threading
 import warnings
 
-from tfthroughput._util.usercode import user_line
+from tfthroughput._util.usercode import main_thread_frames, user_line
 
 
 class ConverterWarning(UserWarning):
@@ -18,7 +17,7 @@ def notify(message: str) -> None:
 
 
 def _waiting_line() -> tuple[str, int] | None:
-    return user_line(sys._current_frames().get(threading.main_thread().ident or 0))
+    return user_line(next(main_thread_frames(), None))
 
 
 def printable(text: str) -> str:

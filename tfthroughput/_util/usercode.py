@@ -6,6 +6,8 @@ import re
 import site
 import sys
 import sysconfig
+import threading
+from collections.abc import Iterator
 from types import FrameType
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -51,6 +53,14 @@ def place(path: str, line: int) -> str:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     number = getattr(getattr(shell, "compile", None), "_filename_map", {}).get(path)
     return f"notebook cell{f' [{number}]' if number else ''}, line {line}"
+
+
+def main_thread_frames() -> Iterator[FrameType]:
+    """What the main thread is in the middle of, innermost first."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def user_line(frame: FrameType | None) -> tuple[str, int] | None:
