@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import functools
 import itertools
 import linecache
 import random
@@ -33,12 +34,21 @@ _numbers = itertools.count()
 
 def module_of(text, **names):
     """A new module of the user's, as a notebook cell would make it."""
-    text, file = PRELUDE + textwrap.dedent(text), f"<reuse-{next(_numbers)}>"
-    linecache.cache[file] = (0, None, text.splitlines(True), file)
     module = types.ModuleType("__main__")
     vars(module).update(names)
-    exec(compile(text, file, "exec"), vars(module))
+    run_cell(module, PRELUDE + textwrap.dedent(text))
     return module
+
+
+def run_cell(module, text):
+    exec(_compiled(text), vars(module))
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(text):
+    file = f"<reuse-{next(_numbers)}>"
+    linecache.cache[file] = (0, None, text.splitlines(True), file)
+    return compile(text, file, "exec")
 
 
 def draws():
@@ -47,11 +57,11 @@ def draws():
 
 
 @contextlib.contextmanager
-def reusing(*roots, request=None):
+def reusing(*roots, request=None, instrumenter=None):
     """Instruments all that `roots` can reach, and gives the session."""
     walk = Walk({str(number): root for number, root in enumerate(roots)})
     functions = list({f: None for found in walk.functions.values() for f in found})
-    instrumenter = Instrumenter()
+    instrumenter = instrumenter or Instrumenter()
     patches = instrumenter.patches(functions, {})
     session, originals = Session(request or Request()), {f: f.__code__ for f in functions}
     session.settings(instrumenter.program, patches).install(draws)

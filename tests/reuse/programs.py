@@ -10,6 +10,7 @@ instead, with nothing changed, which covers the split loop too.
 # ruff: noqa: E501 - one fragment a line
 
 import contextlib
+import functools
 import os
 import random
 import sys
@@ -21,8 +22,9 @@ from unittest import mock
 
 import numpy as np
 
-from tests.reuse.helpers import frozen, hits, module_of, reusing, seed, settle
+from tests.reuse.helpers import frozen, hits, module_of, reusing, run_cell, seed, settle
 from tfthroughput._reuse import attempt, files, site
+from tfthroughput._reuse.instrument import Instrumenter
 
 COUNT, EPOCHS = 5, 5
 
@@ -271,13 +273,25 @@ def compose(number, is_slow=False):
     if is_slow:  # Workers reuse only what really takes time.
         parts.insert(rng.randint(1, len(parts)), "x = slow(np.copy(x))")
         parts.insert(1, "x = slow(x)")
-    return PRELUDE + LOOP.format(
+    return LOOP.format(
         epochs=EPOCHS,
         shuffle=rng.choice(["pass", "random.shuffle(data.paths)"]),
         body=textwrap.indent("\n".join(parts), " " * 12),
         result=rng.choice(["x", "x, k", "x, y, k", "x, y, k, *out"]),
         change="; ".join(rng.sample(CHANGES, 3)),
     )
+
+
+def module_with(loop):
+    module = module_of(PRELUDE)
+    run_cell(module, loop)
+    return module
+
+
+@functools.lru_cache(maxsize=1)
+def instrumenter_for(batch):
+    """Programs in a row share one, which then reads the prelude only once."""
+    return Instrumenter()
 
 
 def make_files(folder):
@@ -323,7 +337,7 @@ def loaded(number, folder, reuse):
     """The program's elements from a `Loader`, and the number of hits."""
     from tfthroughput import Loader
 
-    module = module_of(compose(number, is_slow=True))
+    module = module_with(compose(number, is_slow=True))
     data = module.Data(make_files(folder))
     settle()
     with warnings.catch_warnings():
@@ -346,12 +360,13 @@ def compare_in_workers(number, folder):
 
 def compare(number, folder):
     """Returns whether the program gave the same with reuse as without, and the number of hits."""
-    module = module_of(compose(number))
+    module = module_with(compose(number))
     seed(number)
     plain = collect(module.source(module.Data(make_files(folder))))
-    module = module_of(compose(number))
+    module = module_with(compose(number))
     data = module.Data(make_files(folder))
-    with eager(number), reusing(module.source, data) as session:
+    shared = instrumenter_for(number // 100)
+    with eager(number), reusing(module.source, data, instrumenter=shared) as session:
         seed(number)
         return collect(module.source(data)) == plain, hits(session)
 
@@ -364,7 +379,7 @@ def main(first, count, compare):
             total, reused = total + found, reused + bool(found)
             if not is_same:
                 wrong.append(number)
-                print(f"Program {number} differs:{compose(number).removeprefix(PRELUDE)}")
+                print(f"Program {number} differs:{compose(number)}", flush=True)
     print(f"{count} programs, {reused} with hits, {total} hits, {len(wrong)} wrong", *wrong)
     return bool(wrong)
 

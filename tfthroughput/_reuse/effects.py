@@ -17,9 +17,11 @@ from tfthroughput._reuse.files import Stamp
 from tfthroughput._reuse.keys import GENERATORS, is_users, mark_of
 from tfthroughput._reuse.program import Program
 from tfthroughput._state.large import ATOMS
+from tfthroughput._util.usercode import is_library
 
 _READ_EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
-_EFFECT_EVENTS = ("os.", "socket.", "subprocess.", "shutil.", "sqlite3.", "tempfile.", "_thread.")
+# A pickle that names the user's classes brings in code that no key has read.
+_EFFECT_EVENTS = ("os.", "socket.", "subprocess.", "shutil.", "sqlite3.", "_thread.", "pickle.")
 _INCIDENTAL = ("importlib.", "_frozen_importlib", "zipimport", "tfthroughput._reuse.counters")
 _WRITING = os.O_WRONLY | os.O_RDWR
 _SHORT = 16
@@ -79,7 +81,7 @@ def _is_incidental() -> bool:
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if current.trace is None or not (event == "open" or event.startswith(_EFFECT_EVENTS)):
         return
-    if _is_incidental():
+    if _is_incidental() or (event == "pickle.find_class" and is_library(args[0])):
         return
     is_read = event in _READ_EVENTS and not (event == "open" and args[2] & _WRITING)
     if is_read and isinstance(args[0], str | bytes | os.PathLike):
