@@ -65,7 +65,9 @@ class Store:
         self._budget_bytes, self._run = budget_bytes, run
         self._lock = threading.Lock()
         self._refusals, self._has_found = 0, False
-        self._db = sqlite3.connect(path, _BUSY_S, isolation_level=None, check_same_thread=False)
+        self._db = sqlite3.connect(
+            path, timeout=_BUSY_S, isolation_level=None, check_same_thread=False
+        )
         try:
             self._db.execute(f"PRAGMA synchronous = {'NORMAL' if is_lasting else 'OFF'}")
             self._db.execute("PRAGMA trusted_schema = OFF")
