@@ -21,6 +21,7 @@ SHOWN = {
         "Reuse hit rate",
         "x as fast as",
         "Wrote ",
+        "tune: ",
     ],
     "2-bring-your-own-generator": [
         "rewritten",
@@ -35,6 +36,7 @@ SHOWN = {
 }
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_it_runs_and_shows_what_it_says(path, tmp_path, monkeypatch):
     # The kernel is this environment's, whatever kernels the user has installed.

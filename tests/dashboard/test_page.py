@@ -43,11 +43,13 @@ def logs(tmp_path_factory):
         driver.set(card(utilization=23, used=6 * GIB))
         for profile_steps in (None, (5, 12)):
             callbacks = [
-                ThroughputMonitor(log_dir=folder / "before", profile_steps=profile_steps),
+                ThroughputMonitor(
+                    log_dir=folder / "before", profile_steps=profile_steps, verbose=0
+                ),
                 keras.callbacks.TensorBoard(folder / "before", write_graph=False),
             ]
             model.fit(batches(), steps_per_epoch=30, callbacks=callbacks, verbose=0)
-        monitor = ThroughputMonitor(log_dir=folder / "after")
+        monitor = ThroughputMonitor(log_dir=folder / "after", verbose=0)
         data = to_tf_dataset(batches(), workers=2)
         model.fit(data, steps_per_epoch=60, callbacks=[monitor], verbose=0)
     return folder
