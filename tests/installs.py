@@ -7,6 +7,7 @@ checkout's last commit. No package that was there may change, and the main job m
 """
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -115,4 +116,5 @@ def run(name):
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     sys.exit(run_all(run, sys.argv[1:] or ENVIRONMENTS))

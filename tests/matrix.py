@@ -37,28 +37,33 @@ class Entry(NamedTuple):
 LOWER_BOUNDS = [requirement.replace(">=", "==") for requirement in requirements()]
 TF_2_16 = ["tensorflow==2.16.2", "tf-keras==2.16.0", "setuptools<82"]
 SMALL = ["tests/converter/test_types.py", "tests/monitor/test_harmless.py"]
-CORE = [
-    *SMALL,
-    "tests/converter/test_forms.py",
-    "tests/converter/test_libraries.py",
-    "tests/converter/test_epochs.py",
-    "tests/monitor/test_fit.py",
-    "tests/test_memory.py",
+BACKENDS = [
+    "tests/converter/test_hosts.py::test_a_sequence_in_an_unguarded_script_feeds_fit",
+    "tests/monitor/test_backends.py",
 ]
-BACKENDS = ["tests/converter/test_hosts.py", "tests/monitor/test_backends.py"]
-OUR_REQUIREMENTS = ["tests/gpu", "tests/cli/test_script.py", "tests/dashboard/test_events.py"]
+# Between them and SMALL, these use every requirement.
+OF_REQUIREMENTS = [
+    "tests/converter/test_forms.py",
+    "tests/monitor/test_fit.py",
+    "tests/monitor/test_stages.py",
+    "tests/gpu/test_sampler.py",
+    "tests/cli/test_script.py::test_every_fit_is_measured_however_it_takes_its_callbacks",
+    "tests/dashboard/test_events.py",
+    "tests/dashboard/test_export.py",
+    "tests/test_demo.py",
+]
 
 ENTRIES = {
-    "oldest": Entry("3.10", LOWER_BOUNDS, CORE + OUR_REQUIREMENTS),
-    "tf-2.15": Entry("3.11", ["tensorflow==2.15.1"], CORE),
+    "oldest": Entry("3.10", [*LOWER_BOUNDS, "playwright"], SMALL + OF_REQUIREMENTS),
+    "tf-2.15": Entry("3.11", ["tensorflow==2.15.1"], SMALL),
     "keras-3.0": Entry(
         "3.11",
         ["tensorflow==2.16.1", "keras==3.0.5", "jax[cpu]==0.4.25", "scipy<1.13"],
-        [*SMALL, BACKENDS[1]],
+        [*BACKENDS, SMALL[1], "-k", "not grouped"],  # It spends a call's batches on building.
     ),
     "oldest-keras2": Entry("3.10", TF_2_16, [*BACKENDS, "-k", "tf_keras"]),
     "tf-2.19": Entry("3.11", ["tensorflow==2.19.1", "keras==3.10.0"], SMALL),
-    "newest": Entry("3.13", [], CORE),
+    "newest": Entry("3.13", [], SMALL),
     "backends": Entry("3.11", ["tf-keras", "jax", "torch"], BACKENDS),
     "quick": Entry(sys.executable, ["tensorflow==2.15.1"], SMALL),
 }
@@ -77,6 +82,7 @@ def run(name):
 
 def run_all(run_one, names):
     """Runs each, prints a line for each, and returns the exit code."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # uv does not compile what it installs.
     passed = {name: run_one(name) for name in names}
     for name, has_passed in passed.items():
         print(f"{name}: {'ok' if has_passed else 'FAILED'}")

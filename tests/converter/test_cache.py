@@ -73,7 +73,7 @@ def test_a_kill_in_mid_write_leaves_no_cache(tmp_path):
     assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".cache"]
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_full_disk_costs_the_cache_and_no_data(tmp_path, monkeypatch):
     monkeypatch.setattr(
         cache,
