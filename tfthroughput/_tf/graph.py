@@ -44,7 +44,7 @@ def _anchor(number: int) -> Any:
     """A tensor that releases the loader when the last dataset or iterator holding it is gone."""
     array = aligned_copy(np.array([number], np.int64))
     weakref.finalize(array, bridge.release, number).atexit = False
-    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    return tf.experimental.dlpack.from_dlpack(versions.to_dlpack(array))
 
 
 def _begun(anchor: Any) -> Any:

@@ -1,9 +1,11 @@
-"""What differs between the supported versions of TensorFlow (2.10 on) and Keras (2 and 3).
+"""What differs between the supported versions of TensorFlow (2.10 on), Keras and NumPy.
 
 "Keras 2" is the `keras` package of TensorFlow 2.10 to 2.15, and `tf_keras` after that. Each
-function asks what an object has rather than what its version is, and none imports a framework.
+function asks what an object has, where it can, and none imports a framework.
 """
 
+import ctypes
+import functools
 import inspect
 import re
 import sys
@@ -116,6 +118,36 @@ def with_static_shape(tf: Any, sparse: Any, shape: Any) -> Any:
     else:
         sparse._dense_shape_default = tf.TensorShape(shape)
     return sparse
+
+
+class _ManagedTensor(ctypes.Structure):
+    """DLPack's `DLManagedTensor`, of which only the deleter is needed."""
+
+    _fields_ = (
+        ("tensor", ctypes.c_uint64 * 6),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+    )
+
+
+@functools.cache
+def _holding_the_gil(deleter: int) -> int | None:
+    """The address of a C function that takes the GIL, and calls the one at `deleter`."""
+    with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(deleter)
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(with_gil)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))  # A tensor can outlive this module.
+    return ctypes.cast(callback, ctypes.c_void_p).value
+
+
+def to_dlpack(array: Any) -> Any:
+    """An array's DLPack capsule. Before 1.24, NumPy crashes if one is freed without the GIL."""
+    capsule = array.__dlpack__()
+    if tuple(map(int, sys.modules["numpy"].__version__.split(".")[:2])) < (1, 24):
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        managed = _ManagedTensor.from_address(address)
+        managed.deleter = _holding_the_gil(managed.deleter)
+    return capsule
 
 
 def is_op_determinism_enabled() -> bool:
