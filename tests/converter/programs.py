@@ -38,6 +38,7 @@ TABLE = np.arange(64.0)
 WINDOW = TABLE[8:]
 RECORDS = [dict(id=i, seen=[0]) for i in range(256)]
 BIG = np.zeros({big})
+TABLE_OF_NOTES = [dict(id=i) for i in range({notes})]
 
 def load(i):
     time.sleep(PAUSE_S)  # Makes workers worth starting.
@@ -111,6 +112,18 @@ def scale(row, factor):
     row *= factor
     return row
 
+class Scratch:
+    def __init__(self):
+        self.notes = dict(last=0)
+    def load(self, i):
+        self.row = load(i)
+        self.notes['i'] = i
+        return self.row + self.notes['i']
+    def load_late(self, i):
+        late = self.notes['last'] if i == LATE % COUNT else 0
+        self.notes['last'] = self.row = i
+        return load(i) + late
+
 class Box:
     pass
 
@@ -157,6 +170,11 @@ LOADS = [("", "row = load(i)")] * 5 + [
     ("", "row = load_big(i)"),
     ("", "row = load_record(i)"),
     ("", "row = load_view(i)"),
+    ("scratch = Scratch()", "row = scratch.load(i)"),
+    ("scratch = Scratch()", "row = scratch.load_late(i)"),
+    ("scratch = Scratch()", "row = scratch.load(i)\nif row[1] > 9:\n row = row + scratch.row"),
+    ("data = open(PATH, 'rb')", "data.seek(i)\nrow = load(i) + data.read(1)[0]"),
+    ("", "row = load(TABLE_OF_NOTES[i]['id'])"),
     ("box = Box()", "row = load_sly(i, box)"),
     ("data = open(PATH, 'rb')", "row = load_offset(i, data)"),
     ("memo = {}", "if i not in memo:\n memo[i] = load(i) + len(memo)\nrow = memo[i]"),
@@ -264,6 +282,7 @@ def program(seed, path):
         call = "batches(list(range(COUNT)))"
     big = 200_000 if "BIG" in definition or "load_big" in definition else 8
     sizes = {"count": rng.randint(7, 13), "late": rng.randint(3, 20), "big": big}
+    sizes["notes"] = 5000 if "TABLE_OF" in definition else 0
     prelude = PRELUDE.format(path=path, draw=rng.choice(DRAWS), **sizes)
     make = f"def make():\n return {rng.choice(WRAPPERS).format(call)}\n"
     return f"{prelude}{WRAPPING}\n{definition}\n\n{make}"

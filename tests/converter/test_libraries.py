@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from keras.src.legacy.preprocessing.image import ImageDataGenerator
 
-from tests.converter.helpers import ids, load, load_all, pids, take, without_pids
+from tests.converter.helpers import draws, ids, load, load_all, pids, take, without_pids
 from tfthroughput import to_tf_dataset
 from tfthroughput._util.notices import ConverterWarning
 
@@ -81,6 +81,27 @@ def test_an_open_npz_file_works(tmp_path):
         assert ids(take(to_tf_dataset(file[str(n)] + load(0) for n in range(12)))) == list(
             range(12)
         )
+
+
+def drawn_by_keras(generator):
+    for sample in range(10):
+        rows = load_all([sample])
+        rows[:, 1] = float(keras.random.uniform((), seed=generator)) + float(
+            keras.random.normal(())
+        )
+        yield rows
+
+
+@parallel
+@pytest.mark.skipif(not hasattr(keras, "random"), reason="needs Keras 3")
+def test_keras_draws_follow_the_seed_and_are_fresh_in_each_epoch():
+    def epochs(workers):
+        data = to_tf_dataset(drawn_by_keras(keras.random.SeedGenerator(1)), workers=workers, seed=1)
+        return take(data) + take(data)
+
+    rows = epochs(2)
+    assert (len(set(draws(rows))), len(pids(rows[10:]))) == (20, 2)
+    assert without_pids(rows) == without_pids(epochs(1))
 
 
 def test_a_keras_model_in_the_source_works_serially():

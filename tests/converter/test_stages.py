@@ -188,3 +188,9 @@ def test_a_map_fn_in_this_process_leaves_the_global_random_state_alone():
     np.random.seed(0)
     assert [np.random.rand() for _ in data] == np.random.RandomState(0).rand(30).tolist()
     assert log.qsize() == 30
+
+
+def test_a_map_fn_may_hold_a_large_array():
+    table = np.arange(500_000)
+    loader = Loader(range(20), map_fn=lambda n: load(table[n])[None], workers=2)
+    assert ids(take(loader) + take(loader)) == [*range(20)] * 2

@@ -26,7 +26,40 @@ _MT19937_BYTES = 4 * 625
 _SELF_SEEDING = frozenset({"imgaug", "cv2", "torch", "torchvision", "torchaudio", "tensorflow"})
 
 
+def _foreign_kind(value: Any) -> str | None:
+    kind = (type(value).__module__ or "").partition(".")[0], type(value).__name__
+    if kind == ("torch", "Generator") and value.device.type == "cpu":
+        return "torch"
+    return "keras" if kind == ("keras", "SeedGenerator") else None
+
+
+def is_generator(value: Any) -> bool:
+    """Whether this is a random generator whose state can be read and set."""
+    is_known = isinstance(value, random.Random | np.random.RandomState | np.random.BitGenerator)
+    return is_known or _foreign_kind(value) is not None
+
+
+def is_unseeded(generator: Any) -> bool:
+    """Whether this is one of NumPy's that took its seed from the system, which gives 128 bits."""
+    source = getattr(generator, "_bit_generator", generator)
+    entropy = getattr(getattr(source, "seed_seq", None), "entropy", None)
+    return isinstance(entropy, int) and entropy >= 1 << 96
+
+
+def reduce_foreign(generator: Any) -> tuple[Any, ...] | None:
+    """How to pickle a generator of PyTorch's or Keras's."""
+    kind = _foreign_kind(generator)
+    return (_foreign, (type(generator), random_state(generator))) if kind else None
+
+
+def _foreign(kind: type, state: Any) -> Any:
+    set_random_state(generator := kind(), state)
+    return generator
+
+
 def random_state(generator: Any) -> Any:
+    if kind := _foreign_kind(generator):
+        return np.array((generator.get_state() if kind == "torch" else generator.state).numpy())
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
@@ -35,7 +68,11 @@ def random_state(generator: Any) -> Any:
 
 
 def set_random_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
+    if (kind := _foreign_kind(generator)) == "torch":
+        generator.set_state(sys.modules["torch"].from_numpy(state))
+    elif kind == "keras":
+        generator.state.assign(state)
+    elif isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
@@ -60,7 +97,11 @@ def mix(*parts: object) -> int:
 
 
 def reseed(generator: Any, key: int) -> None:
-    if isinstance(generator, random.Random):
+    if (kind := _foreign_kind(generator)) == "torch":
+        generator.manual_seed(key % 2**63)
+    elif kind == "keras":
+        generator.state.assign([key % 2**31, 0])
+    elif isinstance(generator, random.Random):
         generator.seed(key)
     elif isinstance(generator, np.random.RandomState):
         try:
@@ -96,6 +137,10 @@ def import_self_seeding(used: Iterable[str]) -> frozenset[str]:
 
 
 def seed_libraries(key: Callable[[], int], used: Iterable[str]) -> None:
+    keras_state = sys.modules.get("keras.src.backend.common.global_state")
+    if keras_state and {"keras", "tensorflow"}.intersection(used):
+        # Keras then makes a new one when it needs it, seeded from Python's stream.
+        keras_state.set_global_attribute("global_seed_generator", None)
     wanted = _SELF_SEEDING.intersection(used)
     modules = {name: sys.modules[name] for name in wanted if name in sys.modules}
     small = key() % (2**31 - 1) if modules else 0
@@ -124,6 +169,9 @@ class _Entropy:
 
 
 entropy = _Entropy()
+# By `id`, for generators that the source held as a later epoch began: that epoch's key. Payloads
+# leave them where they were, so without it each epoch would repeat the last one's draws.
+epoch_keys: dict[int, tuple[int]] = {}
 
 
 class RandomStreams:
@@ -144,7 +192,7 @@ class RandomStreams:
             state = random_state(generator)
             # What follows a call of `seed` gets the very draws that the source asked for.
             if not (in_iteration and id(generator) in self.just_seeded):
-                reseed(generator, mix(state_digest(state), key))
+                reseed(generator, mix(state_digest(state), key, *epoch_keys.get(id(generator), ())))
             start = digest_of(generator) if watch else b""
             self._aside.append((generator, state, start))
         if in_iteration:

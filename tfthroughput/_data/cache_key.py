@@ -79,7 +79,7 @@ def _named(*parts: object) -> str:
 
 def cache_keys(source: Source, options: Options) -> CacheKeys:
     try:
-        walk = snapshot.survey(source)
+        walk = snapshot.survey(source, finds_tables=False)
         for value in walk.objects:
             refuse_if_live(value)
     except Uncopyable as error:

@@ -2,10 +2,11 @@
 
 import html
 import linecache
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tfthroughput._rewrite.build import Compiler, Rewrite, rewrite
 from tfthroughput._rewrite.text import Refusal, Text
+from tfthroughput._state.kinds import package_of
 from tfthroughput._state.source import Source
 from tfthroughput._state.walk import Walk
 from tfthroughput._util.log import logger
@@ -81,6 +82,13 @@ def choose(
     """The plan for a source that can be copied to other processes."""
     if source.kind == "sharded":
         return Plan("sharded", _REASONS["sharded"]), None
+    if any(package_of(v) == "torch" and type(v).__name__ == "DataLoader" for v in walk.objects):
+        why = "a PyTorch DataLoader keeps its place in ways that cannot be followed"
+        fix = (
+            "Pass its dataset instead, as in `to_tf_dataset(loader.dataset, batch_size=32)`, or "
+            "give the DataLoader `num_workers`."
+        )
+        return serial_plan(Refusal(why, fix)), None
     try:
         root = (source.function or source.loop).__code__
         split = rewrite(walk.functions, walk.indexables, root, compile_body)
@@ -90,5 +98,6 @@ def choose(
         logger.debug("Could not analyse the source", exc_info=True)
         why = f"its code could not be analysed ({error!r})"
         return serial_plan(Refusal(why, "Move the costly work to `map_fn`.")), None
+    split = replace(split, lasting_attributes=split.lasting_attributes | source.hook_names)
     strategy = "indexed" if source.kind == "indexed" else "rewritten"
     return Plan(strategy, _REASONS[strategy], split.listing), split

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tfthroughput._core import seeding
@@ -71,7 +72,8 @@ class MapRunner:
         self._reuse = reuse
         self._options, self._function = options, options.map_fn
         self.pools = Pools(options)
-        self.is_in_process = options.workers == 0
+        self._latest: snapshot.Capture | None = None
+        self.is_in_process, self._tracks_scratch = options.workers == 0, False
 
     def stay_in_process(self, why: str) -> None:
         if not self.is_in_process:
@@ -80,16 +82,18 @@ class MapRunner:
 
     def stage(self, upstream: Stage, epoch: int, seed: int) -> MapStage:
         key = seeding.mix(seed, "map_fn", epoch, self._options.share)
-        job, definitions = None, []
+        job, capture = None, None
         try:
             if not self.is_in_process:
                 capture = self._capture(Source("callable", self._function))
+                self._latest = capture  # The next epoch's may share its tables.
                 reuse = self._reuse.settings(capture.walk) if self._reuse else None
                 job = MapJob(capture.snapshot, key, reuse=reuse)
-                definitions = capture.own.definitions
         except Uncopyable as error:
             self.stay_in_process(f"{error}, so it cannot be copied to a worker")
-        return MapStage(upstream, functools.partial(self._schedule, job), definitions)
+        return MapStage(
+            upstream, functools.partial(self._schedule, job), capture.own if capture else None
+        )
 
     def _capture(self, source: Source) -> snapshot.Capture:
         walk = snapshot.survey(source)
@@ -97,11 +101,14 @@ class MapRunner:
 
     def _schedule(self, job: MapJob | None, changed: str | None) -> Scheduler:
         pools, describe = self.pools, "element {} in `map_fn`".format
+        if changed and not self._tracks_scratch:  # What changed may be scratch.
+            self._tracks_scratch, changed = True, None
         if changed:
             self.stay_in_process(f"it changes `{changed}`, which later calls may use")
         if job is None or changed:
             return Scheduler(pools.threads, InProcessMapJob(self._function, pools.lock), describe)
         pools.autotuner.begin(pools.workers.executor.cores())
+        job = replace(job, tracks_scratch=self._tracks_scratch)
         return Scheduler(pools.workers, job, describe, pools.autotuner)
 
     def start_check(self, block: Block) -> StartCheck | None:

@@ -18,7 +18,7 @@ from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
 from tfthroughput._reuse.option import NEEDS_WORKERS
 from tfthroughput._rewrite.build import Rewrite
 from tfthroughput._rewrite.text import Refusal, Text
-from tfthroughput._speculate.controller import Limits
+from tfthroughput._speculate.controller import WORTH_TRACKING, Limits
 from tfthroughput._speculate.leader import InProcessJob, LeaderJob
 from tfthroughput._speculate.messages import End
 from tfthroughput._speculate.shards import ShardJob, ShardStage
@@ -52,6 +52,7 @@ class SourceRunner:
         is_local: Whether that is by design, and several epochs may be read at once.
         lock: Held while the user's objects are read, or have carried values laid over them.
         may_be_endless: Whether no epoch is known to end, so that edits cannot wait for the next.
+        scratch: What has been learnt about scratch attributes, as in `Limits`.
         edited: The names of what has been edited in mid-epoch.
     """
 
@@ -72,6 +73,7 @@ class SourceRunner:
         self._is_quiet = True
         self._rewinds: bool | None = None
         self.may_be_endless = source.kind != "sharded" and source.length() is None
+        self.scratch = "unknown"
         self.edited: set[str] = set()
 
     def make_plan(self) -> None:
@@ -81,6 +83,8 @@ class SourceRunner:
             compile_body = self._reuse.instrumenter.note_split if self._reuse else Text.compile
             plan, self._rewrite = choose(self.source, capture.walk, compile_body)
             self._set_plan(plan)
+            if self._rewrite and self._rewrite.expects_scratch:
+                self.scratch = "tracked"
 
     def _probe(self, capture: Capture) -> Any:
         job = ProbeJob(capture.snapshot, 0)
@@ -162,11 +166,14 @@ class SourceRunner:
         stale = frozenset(state for state, first in self._first_epoch_of.items() if first < epoch)
         share, rewrite = self.options.share, self._rewrite
         jumps = share[1] > 1 and rewrite is not None and rewrite.one_per_iteration
-        limits = Limits(share=share, may_jump=jumps, is_proven=jumps or self._is_proven)
+        limits = Limits(
+            share=share, may_jump=jumps, is_proven=jumps or self._is_proven, scratch=self.scratch
+        )
         key, reuse = seeding.mix(seed, epoch), self._reuse
         settings = reuse.settings(capture.walk, rewrite) if reuse else None
         carries = self.source.keeps_state or self._rewinds
-        return LeaderJob(capture.snapshot, key, rewrite, stale, (), limits, carries, reuse=settings)
+        job = LeaderJob(capture.snapshot, key, rewrite, stale, (), limits, carries, reuse=settings)
+        return replace(job, tracks_scratch=self.scratch == "tracked")
 
     def in_process_job(self) -> InProcessJob:
         threads, limits = self.pools.thread_executor.threads, Limits(share=self.options.share)
@@ -244,24 +251,35 @@ class SourceStage(Stage):
     def _streamed(self, job: LeaderJob | InProcessJob, skip: int) -> Blocks:
         pools, job = self._runner.pools, replace(job, limits=replace(job.limits, skip=skip))
         leaders = pools.leaders if isinstance(job, LeaderJob) else pools.threads
-        yield from StreamStage(job, self.status, leaders, pools.workers, pools.autotuner)
+        self.status.scratch = job.limits.scratch
+        try:
+            yield from StreamStage(job, self.status, leaders, pools.workers, pools.autotuner)
+        finally:
+            is_serial = self._runner.plan.strategy == "serial"
+            self._runner.scratch = "none" if is_serial else self.status.scratch
 
     def _sharded(self, job: LeaderJob, skip: int) -> Blocks:
         assert self.capture
         pools, walk, (host, hosts) = self._runner.pools, self.capture.walk, job.limits.share
         self.status.has_drawn |= "random" in walk.names or bool(walk.random_generators)
         pools.autotuner.begin(pools.workers.executor.cores())
-        tasks = ShardJob(job.snapshot, job.key, stale=job.stale, reuse=job.reuse)
-        schedule = functools.partial(Scheduler, pools.workers, tasks, autotuner=pools.autotuner)
         count = len(self._runner.source.shards)
-        with contextlib.closing(ShardStage(schedule, count, self.status.definitions)) as shards:
-            for one in shards:
-                is_wanted = shards.position > skip and (shards.position - 1) % hosts == host
-                yield one if is_wanted else None
+        tasks = ShardJob(job.snapshot, job.key, stale=job.stale, reuse=job.reuse)
+        for tracks in [True] if job.tracks_scratch else [False, True]:
+            tasks = replace(tasks, tracks_scratch=tracks)
+            schedule = functools.partial(Scheduler, pools.workers, tasks, autotuner=pools.autotuner)
+            with contextlib.closing(ShardStage(schedule, count, self.status.definitions)) as shards:
+                for one in shards:
+                    is_wanted = shards.position > skip and (shards.position - 1) % hosts == host
+                    yield one if is_wanted else None
+            skip = max(skip, shards.position)
+            if not shards.changed or shards.position > WORTH_TRACKING:
+                break
+            self._runner.scratch = "tracked"  # What changed may be scratch.
         if shards.changed:
             why = f"reading a shard changes `{shards.changed}`, which other shards may use"
             self.status.on_serial(Refusal(why, "Keep that state in the generator's own variables."))
-            yield from self._streamed(job, max(skip, shards.position))
+            yield from self._streamed(replace(job, tracks_scratch=False), skip)
         else:
             self.status.end = End(shards.position)
 

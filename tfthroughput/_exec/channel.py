@@ -134,6 +134,14 @@ class Job:
         """The strings in the user's code, which tell the environment variables that it reads."""
         return frozenset()
 
+    @property
+    def shared_load(self) -> tuple[int, Callable[[], None]] | None:
+        """A number, and a function for a fork server to call once, for workers to inherit its work.
+
+        What they inherit serves one job, so such workers are forked anew for each.
+        """
+        return None
+
     def open(self, channel: Channel) -> Callable[[Task], Result]:
         """Gets ready, and returns the function that does a task."""
         raise NotImplementedError

@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
@@ -29,6 +30,12 @@ def _preload(modules: list[str]) -> bool:
             importlib.import_module(name)
     gc.freeze()  # Keeps the collector from copying every page into each worker.
     return not worker_process.has_started_a_framework()
+
+
+def _call(function: Callable[[], None]) -> None:
+    with tolerating("load what workers share", Exception):  # Each then loads its own.
+        function()
+    gc.freeze()
 
 
 def _fork(control: Connection, parent: int) -> int:
@@ -58,6 +65,7 @@ def main() -> None:
     requests: dict[str, Any] = {
         "preload": _preload,
         "fork": lambda _: _fork(control, parent),
+        "call": _call,
         "reap": _reap,
     }
     with contextlib.suppress(EOFError, ConnectionError):  # The training process has gone.

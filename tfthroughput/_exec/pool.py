@@ -48,7 +48,7 @@ class WorkerPool:
 
     def release(self, worker: Worker) -> None:
         with self._lock:
-            if self._idle is not None:
+            if self._idle is not None and worker.is_reusable:
                 return self._idle.append(worker)
         worker.end()
 

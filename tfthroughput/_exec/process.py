@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
@@ -84,6 +84,7 @@ class ForkServer:
         self._lock = threading.RLock()
         self._asking: int | None = None
         self._modules: dict[str, tuple[str | None, float]] = {}
+        self._loads: set[int] = set()
         self._search_path = list(sys.path)
         self._stop = weakref.finalize(self, _end_program, self._program, self._control)
         self._stop.atexit = False  # It goes by itself, once the children have been stopped.
@@ -121,14 +122,20 @@ class ForkServer:
             self._modules |= {name: _version(name, modules[name]) for name in new}
         return self.can_fork
 
-    def fork(self) -> Worker:
+    def fork(self, shared_load: tuple[int, Callable[[], None]] | None) -> Worker:
+        if shared_load and shared_load[0] not in self._loads:
+            self._ask("call", shared_load[1])
+            self._loads.add(shared_load[0])
         ours, theirs = socket.socketpair()
         with ours, theirs:
             ours.setblocking(True)
             theirs.setblocking(True)
             pid = self._ask("fork", None, theirs.fileno())
             return Worker(
-                Connection(ours.detach()), lambda: self._reap(pid), lambda: _is_running(pid)
+                Connection(ours.detach()),
+                lambda: self._reap(pid),
+                lambda: _is_running(pid),
+                is_reusable=not shared_load,
             )
 
     def _reap(self, pid: int) -> int:
@@ -176,7 +183,7 @@ class ProcessExecutor:
             self.warm_up(job.modules)
             with tolerating("reach the fork server", EOFError, ConnectionError):
                 if self._may_fork and self._server and self._server.preload(job.modules):
-                    return self._server.fork()
+                    return self._server.fork(job.shared_load)
                 self._may_fork, self._server = False, None
                 break
         logger.debug("Starting a worker as a program")

@@ -31,6 +31,8 @@ class Rewrite:
         lasting: For each patched generator, the variables that last across a `yield`.
         one_per_iteration: Whether each iteration gives one element, and leaves nothing else.
         is_light: Whether the payload only calls functions that are cheap on small data.
+        expects_scratch: Whether the split is right only if some attributes are scratch.
+        lasting_attributes: Attributes that are not scratch, such as those that the cursor sets.
         listing: (role, file, line, text) for the lines of the split functions.
     """
 
@@ -41,6 +43,8 @@ class Rewrite:
     one_per_iteration: bool
     is_light: bool
     listing: tuple[tuple[str, str, int, str], ...]
+    expects_scratch: bool
+    lasting_attributes: frozenset[str]
 
 
 @dataclass
@@ -68,8 +72,22 @@ def rewrite(
 ) -> Rewrite:
     """Splits the source that starts in `root`. Raises `Refusal` if nothing can be."""
     program = Program(functions, indexables)
+    best = _attempt(program, root)
+    if program.has_scratch or program.has_repositioned:
+        margin = 0.99 if program.has_repositioned else 1.2  # Tracking scratch costs a little.
+        other = _attempt(Program(functions, indexables, expects_scratch=True), root)
+        if isinstance(other, _Option) and (
+            isinstance(best, Refusal) or other.gain > margin * best.gain
+        ):
+            best = other
+    if isinstance(best, Refusal):
+        raise best
+    return _emit(best, compile_body)
+
+
+def _attempt(program: Program, root: CodeType) -> _Option | Refusal:
     if root not in program.all:
-        raise _obstacle([])
+        return _obstacle([])
     program.root = program.all[root]
     hosts = [program.root, *program.iterators]
     hosts += [f for f in _reached(hosts) if f not in hosts and f.summary.writes]
@@ -86,10 +104,10 @@ def rewrite(
     useful = [option for option in options if option.gain > max(least, _load(option) / 20)]
     best = max(useful, key=lambda option: option.gain, default=None)
     if best is None:
-        raise refusals[0] if refusals else _obstacle(options)
+        return refusals[0] if refusals else _obstacle(options)
     if refusals and is_own_file(best.function.code.co_filename):
-        raise refusals[0]
-    return _emit(best, compile_body)
+        return refusals[0]
+    return best
 
 
 def _is_library(function: Function) -> bool:
@@ -222,11 +240,13 @@ def _emit(option: _Option, compile_body: Compiler) -> Rewrite:
     assert host.text
     patches = {key_of(host.code): compile_body(host.text, [*host.declarations, *body])}
     lasting: dict[tuple[str, int], frozenset[str]] = {}
+    attributes = _stored(kept)
     for helper in waiting:
         if key_of(helper.code) not in patches and (analysis := helper.analyse()) and helper.text:
             body, helper_flow = analysis
             thin, names = helper.thin(helper_flow)
             listing += _listing(helper, helper_flow, thin, set(helper_flow.nodes))
+            attributes |= _stored(thin)
             waiting += _stepped(helper, helper_flow.nodes, thin)
             body = Emitter(helper_flow, helper, thin, {}).body(body) or [ast.Pass()]
             if helper not in host.program.iterators:
@@ -240,9 +260,16 @@ def _emit(option: _Option, compile_body: Compiler) -> Rewrite:
     iteration_cost = option.splitter.gain / max(block.nodes[0].weight for block in blocks)
     loops = any(contains(s, ast.For, ast.While) for block in blocks for s in block.statements)
     is_light = iteration_cost < 10 * calls.TINY and not loops
+    scratch = host.program.expects_scratch, frozenset(attributes)
     return Rewrite(
-        key_of(host.code), regions, patches, lasting, one_per_iteration, is_light, listing
+        key_of(host.code), regions, patches, lasting, one_per_iteration, is_light, listing, *scratch
     )
+
+
+def _stored(kept: Slice) -> set[str]:
+    """The attributes that these statements set themselves."""
+    whole = [node for node, level in kept.items() if level == WHOLE]
+    return {path.partition(".")[2] for node in whole for path in node.effects.changes}
 
 
 def _is_one_per_iteration(

@@ -31,6 +31,8 @@ ADVANCING = _names("""
     __next__ fetchmany fetchone get_chunk get_nowait next pop popitem popleft read readline
     readlines send setdefault
 """)
+# Calls that put their receiver at a given place, wherever it was.
+POSITIONING = _names("execute seek set")
 CHANGES_FIRST_ARGUMENT = _names("copyto heappop heappush next setattr shuffle")
 # Statements that change nothing that a batch can depend on.
 HARMLESS = _names("""

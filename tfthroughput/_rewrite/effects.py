@@ -31,6 +31,7 @@ class Scope(Protocol):
     """Looks up what the names in a function stand for."""
 
     def is_module(self, name: str) -> bool: ...
+    def is_repositioned(self, path: str | None) -> bool: ...
     def callees(self, function: ast.expr) -> list[Summary]: ...
     def iteration(self) -> Summary: ...
 
@@ -159,6 +160,8 @@ class Effects:
         if name == "seed" and isinstance(call.func, ast.Attribute):
             if name_of(call.func.value) == "random":
                 self.changes.add(STREAM)
+        elif self._scope.is_repositioned(receiver):
+            return
         elif name not in calls.HARMLESS and not self._scope.callees(call.func):
             self._add(self.changes, receiver)
 
@@ -240,6 +243,8 @@ class Effects:
             name, first = "next", inner.args[0]
         if name in calls.CHANGES_FIRST_ARGUMENT and first is not None:
             self._add(written, path_of(first))
+        elif self._scope.is_repositioned(receiver):
+            pass  # Where it is left does not matter.
         elif name in calls.ADVANCING or (name == "get" and first is None):
             self._add(written, receiver)
         for keyword in call.keywords:

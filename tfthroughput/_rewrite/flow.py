@@ -86,6 +86,7 @@ class Flow:
     def __init__(self, body: list[ast.stmt], scope: Scope, outer_names: Iterable[str]) -> None:
         self.nodes: list[Node] = []
         self.of: dict[ast.stmt, Node] = {}
+        self.scratch: set[ast.stmt] = set()  # Assignments that are guessed not to last.
         self._scope = scope
         self.entry = self._node(ast.Pass(), (), 0.0)
         self._add(body, (), 1.0)

@@ -18,6 +18,7 @@ from tfthroughput._rewrite.normalise import (
     own_nodes,
     spell_out_indexing,
 )
+from tfthroughput._rewrite.scratch import repositioned, scratch_assignments
 from tfthroughput._rewrite.slicing import Slice, cost, lasting_writes, thin_slice, whole_cost
 from tfthroughput._rewrite.text import Refusal, Text, nested_code, parameters_of
 from tfthroughput._util.usercode import is_library
@@ -30,10 +31,21 @@ class Program:
         functions: The functions of the user's that the source can reach, by every name that they
             go by.
         indexables: Names of objects and classes for which `[]` runs one of those functions.
+        expects_scratch: Whether to take assignments that look like scratch not to last.
+
+    Attributes:
+        has_scratch: Whether any function that has been analysed has such an assignment.
+        has_repositioned: Whether any seeks before it reads, which is scratch in the same way.
     """
 
-    def __init__(self, functions: Mapping[str, list[FunctionType]], indexables: set[str]) -> None:
-        self.indexables = indexables
+    def __init__(
+        self,
+        functions: Mapping[str, list[FunctionType]],
+        indexables: set[str],
+        expects_scratch: bool = False,
+    ) -> None:
+        self.indexables, self.expects_scratch = indexables, expects_scratch
+        self.has_scratch = self.has_repositioned = False
         self.named: dict[str, list[Function]] = {}
         self.all: dict[CodeType, Function] = {}
         self.root: Function | None = None
@@ -123,7 +135,11 @@ class Function:
         except Refusal as refusal:
             self.refusal = refusal
             return None
-        return body, Flow(body, self, [*self.parameters, *self.outer_names])
+        flow = Flow(body, self, [*self.parameters, *self.outer_names])
+        if not self.is_generator and (scratch := scratch_assignments(body)):
+            self.program.has_scratch = True
+            flow.scratch = scratch if self.program.expects_scratch else set()
+        return body, flow
 
     def _may_change_state(self, value: ast.expr) -> bool:
         steps = Effects(self, value).steps
@@ -134,7 +150,28 @@ class Function:
         return not is_plain and self.iteration().cost >= calls.UNKNOWN
 
     def is_module(self, name: str) -> bool:
-        return name not in self._locals and isinstance(self.namespace.get(name), ModuleType)
+        is_global = name not in self._locals and isinstance(self.namespace.get(name), ModuleType)
+        return is_global or name in self._imports
+
+    @cached_property
+    def _repositioned(self) -> set[str]:
+        found = repositioned(self.text.tree, self.is_generator) if self.text else set()
+        self.program.has_repositioned |= bool(found)
+        return found
+
+    def is_repositioned(self, path: str | None) -> bool:
+        return path in self._repositioned and self.program.expects_scratch
+
+    @cached_property
+    def _imports(self) -> dict[str, str]:
+        """For each name that an `import` in this function binds, the module that it is from."""
+        nodes = ast.walk(self.text.tree) if self.text else ()
+        return {
+            alias.asname or root_of(alias.name): getattr(node, "module", None) or alias.name
+            for node in nodes
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias in node.names
+        }
 
     def functions_for(self, function: ast.expr) -> list["Function"]:
         """The user's functions that calling this expression may run."""
@@ -144,7 +181,8 @@ class Function:
             is_foreign = name not in self._locals and is_library(getattr(value, "__module__", None))
             names = [] if is_foreign else [name]
         elif path and self.is_module(root_of(path)):
-            names = [] if is_library(self.namespace[root_of(path)].__name__) else [name]
+            module = self._imports.get(root_of(path)) or self.namespace[root_of(path)].__name__
+            names = [] if is_library(module) else [name]
         else:
             names = [name]
         found = [f for name in names for f in self.program.named.get(name, [])]

@@ -51,7 +51,8 @@ def lasting_writes(flow: Flow, block: list[Node], outer_names: set[str]) -> Iter
         effects = node.effects
         if effects.binds & outer_names:
             yield node, WHOLE
-        for path in effects.changes | effects.advances:
+        is_scratch = node.statement in flow.scratch
+        for path in effects.advances if is_scratch else effects.changes | effects.advances:
             root = root_of(path)
             binders = {w for name, w in node.reaching if name == root and name in w.effects.binds}
             if not binders or binders - members:

@@ -1,11 +1,13 @@
 """From a code object to its syntax tree, and back."""
 
 import ast
+import contextlib
 import copy
 import dis
 import functools
 import inspect
 import linecache
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -60,6 +62,22 @@ def _parse(text: str) -> ast.Module:
         return ast.parse(text)
 
 
+def _timed_cells() -> list[str]:
+    """The bodies of a notebook's `%%time` cells, which IPython runs without keeping their text."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    cells = [cell.lstrip() for cell in shell.history_manager.input_hist_raw] if shell else []
+    bodies = [cell.partition("\n")[2] for cell in cells if cell.startswith("%%time")]
+    return [shell.transform_cell(body) for body in reversed(bodies)] if shell else []
+
+
+def _modules(code: CodeType) -> Iterator[ast.Module]:
+    """The parsed texts that `code` may have come from."""
+    is_timed = code.co_filename.startswith("<timed ")
+    for text in _timed_cells() if is_timed else ["".join(linecache.getlines(code.co_filename))]:
+        with contextlib.suppress(SyntaxError):  # The caller finds no definition, and says so.
+            yield _parse(text)
+
+
 def _instructions(code: CodeType) -> list[object]:
     return [
         (step.opname.replace("METHOD", "ATTR"), repr(step.argval))
@@ -90,7 +108,7 @@ def _definitions(node: ast.AST, code: CodeType, owner: str) -> Iterator[tuple[as
 def _at_position(found: list[tuple[Any, str]], code: CodeType) -> list[tuple[Any, str]]:
     """Of the definitions on one line, the innermost that holds the code, where Python says."""
     spans = [p for p in getattr(code, "co_positions", tuple)() if None not in p and any(p[2:])]
-    if len(found) < 2 or not spans:
+    if len(found) < 2 or not spans or not code.co_name.startswith("<"):
         return found
     start, end = min((p[0], p[2]) for p in spans), max((p[1], p[3]) for p in spans)
     return [
@@ -128,11 +146,7 @@ class Text:
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
-        try:
-            module = _parse("".join(linecache.getlines(code.co_filename)))
-        except SyntaxError:
-            module = _parse("")
-        found = list(_definitions(module, code, ""))
+        found = [place for module in _modules(code) for place in _definitions(module, code, "")]
         matching = {}
         for node, self.owner in _at_position(found, code):
             self.tree = _as_function(node)

@@ -33,12 +33,13 @@ from tfthroughput._speculate.messages import (
 )
 from tfthroughput._speculate.runtime import CountedIteration, Iteration, runtime
 from tfthroughput._state import snapshot
+from tfthroughput._state.scratch import Tracker
 from tfthroughput._state.walk import Uncheckable, Walk, first_difference
 from tfthroughput._util.usercode import is_library, is_own_file
 
 _WARM_UP_ITERATIONS = 3
 _LIGHT_ITERATIONS, _LIGHT_BYTES = 32, 64 << 10
-_WORTH_A_JUMP = 12
+_WORTH_A_JUMP, WORTH_TRACKING = 12, 64
 _HANDOVER_S = 0.0004  # What a worker's iteration costs the leader, apart from the checks.
 _YIELD_IT = "Yield what is read from it, and move the costly work to `map_fn`."
 _MOVE_IT = "Keep that state in the loop itself, or move the costly work to `map_fn`."
@@ -57,6 +58,7 @@ class Limits:
         serial_from: The first iteration that may not go to workers.
         is_proven: Whether workers have done well before, so that no warm-up is needed.
         is_retry: Whether the last leader died.
+        scratch: Whether scratch attributes are "tracked", "unknown" so far, or there are "none".
     """
 
     skip: int = 0
@@ -66,6 +68,7 @@ class Limits:
     serial_from: int | None = None
     is_proven: bool = False
     is_retry: bool = False
+    scratch: str = "unknown"
 
 
 @dataclass
@@ -104,6 +107,7 @@ class _LeaderIteration(CountedIteration):
             self.controller.note_local(self, variables)
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        self.controller.end_payload()
         super().__exit__(kind, error, trace)
         if self.accepted and isinstance(error, Exception):
             self.controller.restart(self, "its cursor cannot run without the loaded data")
@@ -220,6 +224,7 @@ class Controller:
         if iteration.accepted is None:
             if inspection:
                 inspection.seed(iteration.number)
+                inspection.begin_payload()
             runtime.full = self._has_run_unguarded = True
             is_early = self._local_count < _LIGHT_ITERATIONS
             runtime.is_watching = is_early and not runtime.streams.has_drawn
@@ -280,8 +285,30 @@ class Controller:
         runtime.is_seeding = False
         self._go_serial(None, None)
 
+    def track_scratch(self) -> None:
+        def on_dirty_read(name: str) -> None:
+            self._set_clean(False)
+            refusal = self._refusal(runtime.current, _CHANGES.format(name), _MOVE_IT)
+            self._channel.send(Serial(refusal))
+            self._ask_for_restart(serial_from=0, may_jump=False, scratch="none")
+
+        lasting = self._rewrite.lasting_attributes
+        runtime.tracker = Tracker(lasting, runtime.is_in_payload, on_dirty_read)
+
+    def end_payload(self) -> None:
+        if tracker := runtime.tracker:
+            tracker.history.add(tracker.end())
+
+    def _try_tracking(self, iteration: CountedIteration | None, why: str | None) -> None:
+        """What was changed may be scratch. To see, the loop must start again with tracking on."""
+        is_about_state = why and why.startswith(("loading changes", "workers cannot foresee"))
+        is_early = iteration and iteration.number < WORTH_TRACKING
+        if is_about_state and is_early and self._limits.scratch == "unknown":
+            self._ask_for_restart(scratch="tracked", is_proven=self._limits.share[1] > 1)
+
     def note_local(self, iteration: _LeaderIteration, variables: dict[str, Any]) -> None:
         """Learns from an iteration that the leader ran itself."""
+        self.end_payload()
         self._local_count += 1
         if self._local_count == 2:  # The first also warms caches.
             self._payload_s = self._cpu_s = 0.0
@@ -330,16 +357,21 @@ class Controller:
             why, is_final = None, False
             differs = first_difference(evidence.before, inspection.before)
             changed = None if has_cursor else first_difference(evidence.before, evidence.after)
+            accesses = evidence.accesses if differs else inspection.identified(evidence.accesses)
             if differs or not inspection.has_same_items(evidence.reads):
                 why = f"workers cannot foresee `{differs or 'its items'}`"
             elif changed or evidence.has_changed_items:
                 why, is_final = _CHANGES.format(changed or "its items"), not has_cursor
+            elif runtime.tracker and (name := runtime.tracker.history.conflict(accesses)):
+                why = _CHANGES.format(name)
             elif not evidence.is_element and proposal.result.value.inline is None:
                 is_mapped = self._channel.memory(proposal.address)
                 why = None if is_mapped else "shared memory is out of reach"
         self._rejected.append(why is not None)
         self._set_clean(bool(evidence) and why is None)
         if evidence and why is None:
+            if runtime.tracker:
+                runtime.tracker.history.add(accesses)
             return proposal
         self._channel.send(Release(iteration.number))
         if why and self._has_jumped and (self._limits.share[1] > 1 or not differs):
@@ -385,6 +417,7 @@ class Controller:
     ) -> None:
         if self._state == "serial":
             return
+        self._try_tracking(iteration, why)
         if why and iteration and self._has_jumped:
             self.restart(iteration, why)  # The iterations that were skipped may have mattered.
         self._state = "serial"
@@ -393,6 +426,7 @@ class Controller:
 
     def restart(self, iteration: CountedIteration, why: str) -> NoReturn:
         """This leader's state is wrong from this iteration on: another must run it in one piece."""
+        self._try_tracking(iteration, why)
         self._set_clean(False)
         self._channel.send(Serial(self._refusal(iteration, why, _MOVE_IT)))
         self._ask_for_restart(serial_from=iteration.number, may_jump=False, may_start_jumping=False)

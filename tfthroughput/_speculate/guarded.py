@@ -2,13 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from tfthroughput._core.elements import Block
 from tfthroughput._exec.channel import Channel, Stopped
-from tfthroughput._exec.messages import Result, Task
+from tfthroughput._exec.messages import Failure, Result, Task
 from tfthroughput._state import snapshot
+from tfthroughput._state.item_log import ItemLog
+from tfthroughput._state.scratch import Accesses, History, Tracker
 from tfthroughput._state.walk import Uncheckable, Walk, first_difference
 
 
@@ -20,43 +24,133 @@ class Outcome:
         count: The elements in them.
         has_ended: Whether there will be no more.
         changed: The name of shared state that making them changed, if any.
+        accesses: The attributes that it read, and the scratch ones that it set, if tracked.
+        set_up: The worker's fingerprint since it set something up on first use, if it has.
     """
 
     count: int
     has_ended: bool
     seconds: float
     changed: str | None
+    accesses: Accesses
+    set_up: bytes | None
 
 
-def _fingerprints(roots: dict[str, Any]) -> dict[str, bytes]:
-    try:
-        return Walk(roots, memo=snapshot.memo, reads_random=False).digests if roots else {}
-    except Uncheckable as error:
-        return {str(error): b""}
+class Validator:
+    """In the training process: checks the outcomes of one stage's tasks, in the order of use.
+
+    Args:
+        only_handles: Whether all that a worker may set up on first use is a handle.
+    """
+
+    def __init__(self, only_handles: bool = False) -> None:
+        self._history, self._only_handles = History(), only_handles
+        self._set_up: bytes | None = None
+
+    def changed(self, outcome: Outcome | None) -> str | None:
+        """The name of state that makes this result invalid, if any."""
+        if outcome is None:
+            return None
+        # What is set up on first use must come out the same in every worker.
+        self._set_up = self._set_up or outcome.set_up
+        is_other = outcome.set_up != self._set_up and (outcome.set_up or not self._only_handles)
+        name = outcome.changed or self._history.conflict(outcome.accesses)
+        self._history.add(outcome.accesses)
+        return name or ("what it sets up on first use" if is_other else None)
+
+
+class _Guard:
+    """In a worker: watches the state that tasks share."""
+
+    def __init__(self, roots: dict[str, Any], tracks_scratch: bool) -> None:
+        self._roots, self._tracker = roots, Tracker(frozenset()) if tracks_scratch else None
+        self._start_from_here()
+        self._unopened = self._fingerprints(False)
+        self.set_up: bytes | None = None
+
+    def _start_from_here(self) -> None:
+        if self._tracker:
+            self._walk = Walk(self._roots, depth="outline")
+            self._tracker.track(self._walk.objects)
+        self._before = self._fingerprints(True)
+
+    def has_only_opened_handles(self) -> bool:
+        return self._fingerprints(False) == self._unopened
+
+    def accept_as_set_up(self) -> None:
+        self._start_from_here()
+        self.set_up = b"".join(self._before.values())
+
+    def _fingerprints(self, sees_handles: bool) -> dict[str, bytes]:
+        options: Any = {"memo": snapshot.memo, "reads_random": False, "sees_handles": sees_handles}
+        try:
+            return Walk(self._roots, **options).digests if self._roots else {}
+        except Uncheckable as error:
+            return {str(error): b""}
+
+    def begin(self) -> None:
+        self._items = ItemLog(only_tables=True).start() if self._roots else None
+        if self._tracker:
+            self._tracker.begin(self._walk.shared)
+
+    def end(self) -> tuple[str | None, Accesses]:
+        """The name of what has changed, if anything, and the use that was made of attributes."""
+        accesses = Accesses()
+        if self._tracker:
+            accesses = self._tracker.end().renumbered(self._walk.numbers.get)
+        if self._items and self._items.changed():
+            return "its items", accesses
+        return first_difference(self._before, self._fingerprints(True)), accesses
+
+
+def _is_equal(ones: list[Block], others: list[Block]) -> bool:
+    leaves = ([leaf for block in blocks for leaf in block.leaves] for blocks in (ones, others))
+    return len(ones) == len(others) and all(map(np.array_equal, *leaves))
 
 
 def guarded(
-    channel: Channel, blocks_for: Callable[[Task], Iterator[Block | None]], shared: dict[str, Any]
+    channel: Channel,
+    blocks_for: Callable[[Task], Iterator[Block | None]],
+    shared: dict[str, Any],
+    tracks_scratch: bool = False,
+    can_repeat: bool = False,
 ) -> Callable[[Task], Result]:
-    """The function that does a task. `blocks_for` gives None last if there will be no more."""
-    before = _fingerprints(shared)
+    """The function that does a task.
 
-    def do(task: Task) -> Result:
+    One change of shared state is allowed, as setting up on first use: if it only opens handles,
+    or if doing the task again gives the same and changes nothing more.
+
+    Args:
+        blocks_for: Gives a task's blocks, and last None if there will be no more.
+        can_repeat: Whether `blocks_for` can do a task again.
+    """
+    guard = _Guard(shared, tracks_scratch)
+
+    def attempt(task: Task) -> tuple[list[Block], Outcome, Failure | None]:
         blocks: list[Block | None] = []
         failure, start_s = None, time.perf_counter()
+        guard.begin()
         try:
             blocks.extend(blocks_for(task))  # What came before an error stays in the list.
         except Stopped:
             raise
         except BaseException as error:  # `sys.exit` in the user's code must be reported too.
             failure = channel.failure(error)
-        made = [block for block in blocks if block]
-        outcome = Outcome(
-            count=sum(block.count for block in made),
-            has_ended=failure is not None or len(made) < len(blocks),
-            seconds=time.perf_counter() - start_s,
-            changed=first_difference(before, _fingerprints(shared)),
-        )
+        made, seconds = [block for block in blocks if block], time.perf_counter() - start_s
+        has_ended = failure is not None or len(made) < len(blocks)
+        count = sum(block.count for block in made)
+        return made, Outcome(count, has_ended, seconds, *guard.end(), guard.set_up), failure
+
+    def do(task: Task) -> Result:
+        made, outcome, failure = attempt(task)
+        if outcome.changed and guard.set_up is None and can_repeat:
+            made = [block.copy() for block in made]
+            guard.accept_as_set_up()
+            again, second, _ = attempt(task)
+            outcome = second if _is_equal(made, again) and not second.changed else outcome
+        elif outcome.changed and guard.set_up is None and guard.has_only_opened_handles():
+            guard.accept_as_set_up()
+            outcome = replace(outcome, changed=None, set_up=guard.set_up)
         return Result(task.number, channel.pack(made, task), outcome, failure)
 
     return do

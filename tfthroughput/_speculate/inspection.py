@@ -13,7 +13,9 @@ from tfthroughput._rewrite.emit import Region
 from tfthroughput._speculate.runtime import runtime
 from tfthroughput._state import large, snapshot
 from tfthroughput._state.code import catches_errors
+from tfthroughput._state.item_log import ItemLog, item_digest
 from tfthroughput._state.pickling import view_of
+from tfthroughput._state.scratch import Accesses
 from tfthroughput._state.walk import Walk
 from tfthroughput._util.usercode import is_library
 
@@ -34,8 +36,12 @@ class Inspection:
         self._rewrite, self._region, self._namespace = rewrite, region, namespace
         self._inputs = self._values(region.inputs, variables)
         self.walk = self._walk(self._inputs, depth)
+        if tracker := runtime.tracker:
+            if tracker.track(self.walk.objects):  # All processes must see the classes alike.
+                self.walk = self._walk(self._inputs, depth)
+            self._shared = self.walk.shared | _dicts_among(variables)
         self.before = self._digests() if depth == "all" else {}
-        self._reads: dict[tuple[int, str], tuple[Any, Any, bytes]] = {}
+        self._items = ItemLog()
         self._first_walk = self.walk
 
     def _values(self, names: tuple[str, ...], variables: dict[str, Any]) -> dict[str, Any]:
@@ -57,6 +63,17 @@ class Inspection:
             lambda: seeding.mix(seeding.shared_digest(), number), self.walk.libraries
         )
 
+    def begin_payload(self) -> None:
+        if runtime.tracker:
+            runtime.tracker.begin(self._shared)
+
+    def numbered(self, accesses: Accesses) -> Accesses:
+        """With numbers that another process can look up, for the objects' ids."""
+        return accesses.renumbered(self._first_walk.numbers.get)
+
+    def identified(self, accesses: Accesses) -> Accesses:
+        return accesses.renumbered(lambda number: id(self._first_walk.objects[number]))
+
     def after(self, variables: dict[str, Any]) -> dict[str, bytes]:
         if runtime.streams.in_payload:
             runtime.streams.to_cursor()
@@ -68,7 +85,7 @@ class Inspection:
     def guarding(self) -> Iterator[None]:
         """Notes reads of watched containers, and makes a payload's write to a large array fail."""
         arrays = [array for array in self.walk.large_arrays if large.is_writable(array)]
-        large.Watched.on_read = self._note_read
+        self._items.start()
         if arrays:
             runtime.freeze = large.Freezer(arrays)
             runtime.freeze(True)
@@ -77,23 +94,19 @@ class Inspection:
         try:
             yield
         finally:
-            large.Watched.on_read = None
+            self._items.stop()
             if runtime.freeze:
                 sys.settrace(None)
                 runtime.freeze(False)
                 runtime.freeze = None
 
-    def _note_read(self, container: Any, key: Any) -> None:
-        number = self._first_walk.numbers.get(id(container))
-        if number is not None and (number, repr(key)) not in self._reads:
-            self._reads[number, repr(key)] = container, key, _item_digest(container, key)
-
     def reads(self) -> list[tuple[int, Any, bytes]]:
-        return [(number, key, digest) for (number, _), (_, key, digest) in self._reads.items()]
+        numbers, found = self._first_walk.numbers, self._items.reads.values()
+        return [(numbers[id(c)], key, digest) for c, key, digest in found if id(c) in numbers]
 
     def has_same_items(self, reads: list[tuple[int, Any, bytes]]) -> bool:
         objects = self._first_walk.objects
-        return all(_item_digest(objects[number], key) == digest for number, key, digest in reads)
+        return all(item_digest(objects[number], key) == digest for number, key, digest in reads)
 
     def refer(self, value: Any) -> Any:
         """A reference to `value` if it is, or looks into, lasting state: aliases stay aliases."""
@@ -121,6 +134,13 @@ class Inspection:
         return view_of(root, shape, dtype, offset + large.offset_in(root, other), strides)
 
 
+def _dicts_among(variables: dict[str, Any]) -> set[int]:
+    """The dicts that a variable holds, alone or in a short list. The tail may read them."""
+    short = [v for v in variables.values() if type(v) in (list, tuple) and len(v) < large.LONG]
+    values = [*variables.values(), *(part for parts in short for part in parts)]
+    return {id(value) for value in values if issubclass(type(value), dict)}
+
+
 def _trace_handlers(frame: Any, event: str, argument: Any) -> Any:
     """Sees a refused write even if a helper of the user's catches the error."""
     if event == "exception":
@@ -130,11 +150,3 @@ def _trace_handlers(frame: Any, event: str, argument: Any) -> Any:
             return None
         frame.f_trace_lines = False
     return _trace_handlers
-
-
-def _item_digest(container: Any, key: Any) -> bytes:
-    listener, large.Watched.on_read = large.Watched.on_read, None
-    try:
-        return Walk({"": container.peek(key)}, memo=snapshot.memo, follows_code=False).digest
-    finally:
-        large.Watched.on_read = listener

@@ -2,9 +2,10 @@
 
 import builtins
 import functools
+import gc
 import inspect
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -15,7 +16,7 @@ from tfthroughput._rewrite.build import Rewrite
 from tfthroughput._rewrite.text import CodeKey, key_of, patched
 from tfthroughput._speculate.runtime import runtime
 from tfthroughput._speculate.steering import TimedEdit
-from tfthroughput._state import large, loops, outside, snapshot
+from tfthroughput._state import handles, large, loops, outside, scratch, snapshot, tables
 from tfthroughput._state.snapshot import Loaded, Snapshot
 from tfthroughput._state.walk import Walk
 
@@ -35,11 +36,13 @@ class SideEffects:
     Attributes:
         repeats: What this process repeats: `"cursor"`, `"all"` or nothing.
         actions: What that code has tried to do, or what the leader's cursor has done.
+        only_reads: Whether the source's code shows no write to a database.
     """
 
     def __init__(self) -> None:
         self.repeats = ""
         self.actions: list[str] = []
+        self.only_reads = False
         self._thread = threading.get_ident()
 
     def is_watched(self) -> bool:
@@ -51,6 +54,8 @@ class SideEffects:
         return bool(self.repeats) and self.is_watched()
 
     def on_action(self, action: str) -> None:
+        if action == "opens a database" and self.only_reads:
+            return
         self.actions[:] = [action]
         if self.repeats:
             raise PermissionError(f"its cursor {action}, which every worker would do again")
@@ -78,6 +83,7 @@ class SourceJob(Job):
         rewrite: The split loop, if there is one.
         stale: States of the source's own random generators that an earlier epoch started from.
         reuse: What the `reuse` option needs, if it is on.
+        tracks_scratch: Whether to tell scratch attributes from lasting state, which takes time.
         edits: What the user has changed in the source since the epoch began.
     """
 
@@ -87,7 +93,9 @@ class SourceJob(Job):
     stale: frozenset[bytes] = frozenset()
     reuse: "Settings | None" = field(default=None, kw_only=True)
     edits: tuple[TimedEdit, ...] = ()
+    tracks_scratch: bool = field(default=False, kw_only=True)
     repeats: ClassVar[str] = ""
+    seeds_the_unseeded: ClassVar[bool] = True
 
     @property
     def patches(self) -> dict[CodeKey, CodeType]:
@@ -100,6 +108,11 @@ class SourceJob(Job):
         return JOB_MODULES | self.snapshot.modules
 
     @property
+    def shared_load(self) -> tuple[int, Callable[[], None]] | None:
+        found = self.snapshot.tables
+        return (found.serial, functools.partial(found.hold, tables.alive())) if found else None
+
+    @property
     def strings(self) -> frozenset[str]:
         return self.snapshot.strings
 
@@ -108,6 +121,11 @@ class SourceJob(Job):
         effects = side_effects()
         effects.repeats, effects.actions = "", []
         runtime.reset()
+        scratch.stop()
+        large.Watched.on_read = None
+        gc.collect()  # The last copy may hold what a process can open only once.
+        outside.tracks_offsets = self.tracks_scratch
+        seeding.seed_all(self.key)  # Some objects seed themselves as they are unpickled.
         if self.reuse:
             self.reuse.install(seeding.shared_digest)
         patches = self.patches
@@ -116,6 +134,13 @@ class SourceJob(Job):
         loaded = snapshot.load(self.snapshot, patches)
         channel.definitions = loaded.definitions
         walk = Walk(loaded.source.roots, depth="outline", names=["num_batches"])
+        unseeded = self.snapshot.unseeded if self.seeds_the_unseeded else ()
+        seeding.epoch_keys.clear()
+        for generator in walk.random_generators:
+            if (state := seeding.digest_of(generator)) in unseeded:
+                seeding.reseed(generator, seeding.mix(self.key, "unseeded", unseeded.index(state)))
+            if self.stale:
+                seeding.epoch_keys[id(generator)] = (self.key,)
         stale = [g for g in walk.random_generators if seeding.digest_of(g) in self.stale]
         libraries = seeding.import_self_seeding(walk.libraries)
         seeding.seed_all(self.key, stale, libraries)
@@ -123,6 +148,7 @@ class SourceJob(Job):
             lambda: seeding.mix(self.key, number), libraries
         )
         effects.repeats = self.repeats
+        effects.only_reads = not handles.may_write(walk.names, walk.strings)
         return loaded, walk
 
     def elements(self, loaded: Loaded) -> Iterator[Any]:

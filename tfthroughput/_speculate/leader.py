@@ -18,6 +18,7 @@ from tfthroughput._speculate.notes import GrowingLists
 from tfthroughput._speculate.runtime import runtime
 from tfthroughput._speculate.shards import SeededShards
 from tfthroughput._speculate.steering import Edited, PendingEdits, TimedEdit
+from tfthroughput._state import scratch
 from tfthroughput._state.changes import Tracker
 from tfthroughput._state.source import ENDED, Source, interleave
 from tfthroughput._util.log import tolerating
@@ -130,8 +131,11 @@ class _Leader:
             Tracker(self._loaded) if carries or (carries is None and source.may_rewind) else None
         )
         runtime.reset(self._controller.next_iteration if self._controller else None)
+        if self._controller and self._job.tracks_scratch:
+            self._controller.track_scratch()
         total = self._stream.send(self._start, self._walk.random_generators)
         runtime.reset()
+        scratch.stop()
         self._lists.end()
         self._stream.sender.flush()
         changes = tracker.collect() if tracker else None

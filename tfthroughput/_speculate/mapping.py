@@ -15,8 +15,9 @@ from tfthroughput._exec.errors import error_of
 from tfthroughput._exec.messages import Result, Task
 from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
 from tfthroughput._exec.serialization import pack, unpack
-from tfthroughput._speculate.guarded import guarded
+from tfthroughput._speculate.guarded import Validator, guarded
 from tfthroughput._speculate.job import SourceJob
+from tfthroughput._state.snapshot import Loaded
 
 _TASK_S = 0.01  # Small elements share a task of about this much work.
 
@@ -57,7 +58,7 @@ class MapJob(SourceJob):
         def blocks_for(task: Task) -> Iterator[Block]:
             return _mapped(call, task.number, unpack(task.work, channel.memory(task.address)))
 
-        return guarded(channel, blocks_for, {"map_fn": function})
+        return guarded(channel, blocks_for, {"map_fn": function}, self.tracks_scratch, True)
 
 
 @dataclass(frozen=True)
@@ -86,18 +87,20 @@ class MapStage(Stage):
     Args:
         schedule: Makes the scheduler. It is called again, with the name of what changed, if the
             function turns out to keep state.
-        definitions: The user's classes that workers know by position.
+        own: What the workers' copy of the function refers to in this process.
     """
 
     def __init__(
-        self, upstream: Stage, schedule: Callable[[str | None], Scheduler], definitions: list[Any]
+        self, upstream: Stage, schedule: Callable[[str | None], Scheduler], own: Loaded | None
     ) -> None:
         super().__init__(upstream)
-        self._schedule, self._definitions = schedule, definitions
+        self._schedule, self._own = schedule, own
         self._inputs: dict[int, Block] = {}
         self._rest: Block | None = None
         self._ending: Exception | None = None
-        self._task_size = 1
+        self._task_size, self._validator = 1, Validator()
+        self._writers: dict[Any, tuple[int, Block]] = {}
+        self._repeated: dict[int, Block] = {}
         self._first_input: Block | None = None
 
     def take_first_input(self) -> Block | None:
@@ -115,17 +118,23 @@ class MapStage(Stage):
                 self._scheduler.wait(0.0 if can_go_on else HEARTBEAT_S)
                 if (result := self._scheduler.oldest_result()) is None:
                     yield None
-                elif result.details and result.details.changed:
-                    self._scheduler.close()
-                    self._scheduler = self._schedule(result.details.changed)
-                    for number in self._inputs:
-                        self._submit(number)
+                elif changed := self._validator.changed(result.details):
+                    self._reschedule(changed)
                 else:
                     yield from self._finish(result)
             if not isinstance(self._ending, StopIteration):
                 raise self._ending
         finally:
             self._scheduler.close()
+
+    def _reschedule(self, changed: str) -> None:
+        self._scheduler.close()
+        self._scheduler, self._validator = self._schedule(changed), Validator()
+        # The calls that set something up, or last set a scratch attribute, run again for that.
+        self._repeated = dict(self._writers.values())
+        self._inputs, self._writers = dict(sorted((self._repeated | self._inputs).items())), {}
+        for number in self._inputs:
+            self._submit(number)
 
     def _submit_more(self) -> bool:
         """Fills the scheduler. Returns whether upstream had nothing, or was slow to give it."""
@@ -158,9 +167,14 @@ class MapStage(Stage):
             self._scheduler.submit(number, functools.partial(pack, block))
 
     def _finish(self, result: Result) -> Blocks:
-        count = self._inputs.pop(result.number).count
-        yield from self._scheduler.take(result.number) or ()
+        block, blocks = self._inputs.pop(result.number), self._scheduler.take(result.number)
+        if writes := result.details and result.details.accesses.writes:
+            self._writers |= dict.fromkeys(writes, (result.number, block))
+        if result.details and result.details.set_up:
+            self._writers.setdefault("set-up", (result.number, block))
+        if self._repeated.pop(result.number, None) is None:
+            yield from blocks or ()
         if result.failure:
-            raise error_of(result.failure, self._definitions)
-        each_s = max(result.details.seconds / count, 1e-6)
+            raise error_of(result.failure, self._own.definitions if self._own else ())
+        each_s = max(result.details.seconds / block.count, 1e-6)
         self._task_size = max(1, min(2 * self._task_size, int(_TASK_S / each_s)))

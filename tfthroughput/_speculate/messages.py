@@ -7,6 +7,7 @@ from tfthroughput._core.shared_memory import Address
 from tfthroughput._exec.messages import Result
 from tfthroughput._rewrite.text import Refusal
 from tfthroughput._state.changes import Changes
+from tfthroughput._state.scratch import Accesses
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Evidence:
         reads: The items of long containers that it read, with their fingerprints.
         jump: Whether it ended in `break` or `continue`.
         is_element: Whether the value is a finished element, rather than variables.
+        accesses: The attributes that it read, and the scratch ones that it set, if tracked.
     """
 
     before: dict[str, bytes]
@@ -29,6 +31,7 @@ class Evidence:
     has_changed_items: bool
     jump: str | None
     is_element: bool
+    accesses: Accesses
 
 
 @dataclass(frozen=True)

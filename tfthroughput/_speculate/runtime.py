@@ -13,6 +13,7 @@ import numpy as np
 from tfthroughput._core.seeding import RandomStreams
 from tfthroughput._exec.channel import Stopped
 from tfthroughput._rewrite.emit import Region
+from tfthroughput._state.scratch import Tracker
 
 # Stepping these draws no random numbers, which spares a change of streams.
 _PLAIN_ITERATORS: tuple[type, ...] = (
@@ -103,6 +104,7 @@ class Runtime:
         is_seeding: Whether payloads get random streams of their own.
         is_top: Whether what the split function yields goes straight to the consumer.
         after_iteration: Sets the streams that cannot be put aside, alike in every process.
+        tracker: Logs the use of attributes, if scratch state is being told from lasting state.
         freeze: In a worker, makes large arrays read-only for a payload, or writable again.
     """
 
@@ -126,6 +128,7 @@ class Runtime:
         self.current: CountedIteration | None = None
         self._is_stepping = False
         self.freeze: Callable[[bool], None] | None = None
+        self.tracker: Tracker | None = None
         self.place = [-(1 << 62), 0]
 
     def iteration(self, region: int) -> Iteration:
@@ -140,6 +143,9 @@ class Runtime:
         if self.current is None:
             return not self.streams.in_payload and self.is_seeding
         return bool(self.pins) or not self.full
+
+    def is_in_payload(self) -> bool:
+        return self.full and not self.pins
 
     def payload(self) -> bool:
         if self.is_seeding and self.full and not self.pins and not self.streams.in_payload:

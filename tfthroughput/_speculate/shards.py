@@ -18,7 +18,7 @@ from tfthroughput._exec.errors import error_of
 from tfthroughput._exec.executor import Worker
 from tfthroughput._exec.messages import Failure, Result, Task
 from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
-from tfthroughput._speculate.guarded import guarded
+from tfthroughput._speculate.guarded import Validator, guarded
 from tfthroughput._speculate.job import SourceJob
 from tfthroughput._state import large
 from tfthroughput._state.source import ENDED, RoundRobin, Shards, Source
@@ -108,7 +108,9 @@ class ShardJob(SourceJob):
         loaded, walk = self.load(channel)
         shards = SeededShards(loaded.source, self.key, walk)
         shared = {"source": loaded.source.value, "shards": shared_among(loaded.source.shards)}
-        return guarded(channel, lambda task: shards.read_some(*task.work), shared)
+        return guarded(
+            channel, lambda task: shards.read_some(*task.work), shared, self.tracks_scratch
+        )
 
 
 @dataclass
@@ -143,7 +145,7 @@ class ShardStage(Stage):
             lambda n: f"shard {self._shard_of[n]}", listener=self._note_result
         )
         self._order, self._numbers = RoundRobin(count), itertools.count()
-        self._definitions = definitions
+        self._definitions, self._validator = definitions, Validator(only_handles=True)
         self.changed: str | None = None
 
     def _blocks(self) -> Blocks:
@@ -170,7 +172,7 @@ class ShardStage(Stage):
             self._submit_more()
             if result := self._scheduler.tasks[shard.tasks[0]].result:
                 del self._shard_of[shard.tasks.popleft()]
-                self.changed = result.details and result.details.changed
+                self.changed = self._validator.changed(result.details)
                 for block in self._scheduler.take(result.number) or ():
                     shard.items.extend(block.singles())
                 if result.failure or result.details.has_ended:

@@ -36,6 +36,7 @@ from tfthroughput._rewrite.text import nested_code
 from tfthroughput._speculate.job import SourceJob, side_effects
 from tfthroughput._state import outside, snapshot
 from tfthroughput._state.checkpoint import checkpoint
+from tfthroughput._state.item_log import ItemLog
 from tfthroughput._state.pickling import Uncopyable
 from tfthroughput._state.snapshot import Capture
 from tfthroughput._state.walk import Walk
@@ -89,7 +90,7 @@ class ProbeJob(SourceJob):
 class _CopyJob(SourceJob):
     """The one task is the number of elements to give."""
 
-    repeats = "all"
+    repeats, seeds_the_unseeded = "all", False
 
     def open(self, channel: Channel) -> Callable[[Task], Result]:
         loaded, _ = self.load(channel)
@@ -99,12 +100,15 @@ class _CopyJob(SourceJob):
         def do(task: Task) -> Result:
             entropy, began = seeding.entropy.place, time.monotonic()
             seeding.seed_libraries(lambda: seeding.mix(self.key, task.number), {"cv2"})
+            items = ItemLog(only_tables=True).start()
             blocks, error = _first(lambda: self.elements(loaded), task.work)
             may_repeat = not side_effects().actions and time.monotonic() - began < _TOO_SLOW_S
             side_effects().repeats, is_undone = "", False
+            items.stop()
             restore()
             with tolerating("read the source after a trial run", Uncopyable):
                 is_undone = snapshot.survey(loaded.source).digests == walk.digests
+                is_undone &= not items.changed()
             # The training process cannot seed these alike, and must not start a framework.
             is_seedable = entropy == seeding.entropy.place and not walk.libraries & _OWN_STREAMS
             here = (

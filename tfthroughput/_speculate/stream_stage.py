@@ -39,6 +39,7 @@ class EpochStatus:
         definitions: The user's classes that workers know by position.
         reads_ahead: Whether the source may run further than has been asked for.
         is_clean: Whether workers' results were used, and none was rejected.
+        scratch: What has been learnt about scratch attributes, as in `Limits`.
         end: Set when the source has ended.
     """
 
@@ -51,6 +52,7 @@ class EpochStatus:
     reads_ahead: bool = True
     has_drawn: bool = False
     is_clean: bool = False
+    scratch: str = "unknown"
     end: messages.End | None = None
 
 
@@ -175,7 +177,10 @@ class StreamStage(Stage):
         while self._untimed:
             self._status.edits.appendleft(self._untimed.pop().edit)
         limits = replace(self._job.limits, skip=self._received, **changes)
-        self._leader.job = self._job = replace(self._job, limits=limits)
+        self._job, self._status.scratch = replace(self._job, limits=limits), limits.scratch
+        if isinstance(self._job, LeaderJob):
+            self._job = replace(self._job, tracks_scratch=limits.scratch == "tracked")
+        self._leader.job = self._job
 
     def _steer(self, edit: Edit) -> None:
         """No process can have passed the first iteration that has not been submitted."""
@@ -205,7 +210,9 @@ class StreamStage(Stage):
         pool.segments.expect(request.result_bytes)
         self._autotuner.begin(pool.executor.cores(), request.result_bytes, request.cpu_share)
         parts = job.snapshot, job.key, job.rewrite, job.stale, job.edits
-        work = WorkerJob(*parts, imports=request.modules, reuse=job.reuse)
+        work = WorkerJob(
+            *parts, request.modules, reuse=job.reuse, tracks_scratch=job.tracks_scratch
+        )
         describe = "loop iteration {}".format
         self._iterations = Scheduler(pool, work, describe, self._autotuner, self._from_worker)
         self._numbers = range(request.first, sys.maxsize, request.stride)

@@ -18,6 +18,7 @@ from tfthroughput._speculate.messages import Evidence
 from tfthroughput._speculate.runtime import CountedIteration, Iteration, is_refused_write, runtime
 from tfthroughput._speculate.steering import PendingEdits, TimedEdit
 from tfthroughput._state import snapshot
+from tfthroughput._state.scratch import Accesses, Tracker
 from tfthroughput._state.walk import Uncheckable
 from tfthroughput._util.log import logger
 
@@ -61,12 +62,14 @@ class _OwnIteration(CountedIteration):
         self._inspection.seed(self.number)
         self._guards.enter_context(self._inspection.guarding())
         self._worker.channel.begin_work()
+        self._inspection.begin_payload()
         runtime.full = True
         return True
 
     def close(self, variables: dict[str, Any]) -> None:
         self._guards.close()
         inspection, region = self._inspection, self.region
+        accesses = inspection.numbered(runtime.tracker.end()) if runtime.tracker else Accesses()
         if self.has_swallowed_error:
             return
         try:
@@ -83,11 +86,15 @@ class _OwnIteration(CountedIteration):
             why = f"what is loaded cannot be sent from a worker ({error})"
             self._result = Result(self.number, details=why)
         else:
-            evidence = Evidence(inspection.before, after, reads, has_changed, self.jump, is_element)
+            evidence = Evidence(
+                inspection.before, after, reads, has_changed, self.jump, is_element, accesses
+            )
             self._result = Result(self.number, value, evidence)
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         self._guards.close()
+        if runtime.tracker:
+            runtime.tracker.end()
         super().__exit__(kind, error, trace)
         self._worker.payload_error = error
         self._worker.answer(self._result)
@@ -109,6 +116,8 @@ class _Worker:
             loaded, _ = self._job.load(self.channel)
             self._edits = PendingEdits(loaded, self._job.edits)
             runtime.reset(self._next_iteration, full=False)
+            if self._job.tracks_scratch:
+                runtime.tracker = Tracker(self.rewrite.lasting_attributes, runtime.is_in_payload)
             self.channel.seeking_since = time.perf_counter()
             for _ in self._job.elements(loaded):
                 pass

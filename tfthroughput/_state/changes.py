@@ -5,6 +5,7 @@ State is cut into *slots*: globals, class attributes, and the attributes and clo
 the values of changed slots are sent, and whatever they share with the rest stays shared.
 """
 
+import collections
 import copyreg
 import functools
 import io
@@ -18,9 +19,10 @@ from typing import Any
 
 import numpy as np
 
-from tfthroughput._state import large, restart, snapshot
+from tfthroughput._state import large, restart, snapshot, tables
 from tfthroughput._state.code import HEAP_TYPE, MISSING, Slot
 from tfthroughput._state.generators import reduce_flow_index
+from tfthroughput._state.item_log import ItemLog
 from tfthroughput._state.pickling import SourcePickler, Uncopyable, is_at_home, view_of
 from tfthroughput._state.snapshot import Loaded
 from tfthroughput._state.walk import Uncheckable, Walk
@@ -80,7 +82,9 @@ def _parts(value: Any, path: Path = (), seen: set[int] | None = None) -> Iterato
     seen.add(id(value))
     yield path, value
     kind = value.plain if isinstance(value, large.Watched) else type(value)
-    if kind in (list, tuple, dict):
+    if kind in (list, tuple, dict) and not (
+        getattr(value, "is_table", False) or tables.is_long(value)
+    ):
         items = value.values() if kind is dict else value
         if not large.all_atoms(items):
             for key, item in zip(value if kind is dict else itertools.count(), items, strict=False):
@@ -101,6 +105,14 @@ class _Pickler(SourcePickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, large.WatchedList):
             return list, (), None, iter(value)
+        if isinstance(value, large.WatchedDefaultDict):
+            return (
+                collections.defaultdict,
+                (value.default_factory,),
+                None,
+                None,
+                iter(value.items()),
+            )
         if isinstance(value, large.WatchedDict):
             return dict, (), None, None, iter(value.items())
         is_generator = isinstance(value, types.GeneratorType) and not reduce_flow_index(value)
@@ -123,6 +135,7 @@ class Tracker:
         self._loaded, self._holders = loaded, positions(loaded)
         self._rest = own_digest(loaded.source.value, self._holders)
         self._before = {key: self._look(value) for key, value in self._values()}
+        self._items = ItemLog(only_tables=True).start()
 
     def _values(self) -> Iterator[tuple[Key, Any]]:
         slots = self._loaded.slots
@@ -141,6 +154,8 @@ class Tracker:
 
     def collect(self) -> Changes:
         loaded = self._loaded
+        for table in self._items.changed():
+            table.is_changed = True
         if self._rest != own_digest(loaded.source.value, self._holders):
             return Changes(lost="an epoch changes what it holds")
         values = dict.fromkeys(self._before, MISSING) | dict(self._values())
@@ -156,6 +171,7 @@ class Tracker:
             for path, part in _parts(values[key]):
                 known.setdefault(id(part), ("slot", key, *path))
         pickler = _Pickler(file := io.BytesIO(), known)
+        pickler.context = list(values.values())
         for (_, name), value in changed.items():
             try:
                 pickler.dump(value)

@@ -73,10 +73,12 @@ def catches_errors(code: types.CodeType) -> bool:
 @functools.lru_cache(maxsize=1024)
 def is_plain(kind: type) -> bool:
     """Whether instances keep all their state in attributes."""
-    return not is_library(kind.__module__) and all(
-        base.__flags__ & HEAP_TYPE and not base.__flags__ & _IMMUTABLE_TYPE
-        for base in kind.__mro__[:-1]
-    )
+    return not is_library(kind.__module__) and all(map(is_heap_type, kind.__mro__[:-1]))
+
+
+def is_heap_type(kind: type) -> bool:
+    """Whether a class was made by a `class` statement, or can be changed as if it had been."""
+    return bool(kind.__flags__ & HEAP_TYPE) and not kind.__flags__ & _IMMUTABLE_TYPE
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tfthroughput._state import large
+from tfthroughput._state import large, scratch
 from tfthroughput._state.code import MISSING, Slot
 from tfthroughput._state.pickling import SourcePickler, Uncopyable
 from tfthroughput._state.snapshot import Capture, Loaded
@@ -113,6 +113,7 @@ class EditWatch:
         return Edit(name, file.getvalue())
 
 
+@scratch.paused()
 def apply(edit: Edit, loaded: Loaded) -> None:
     """In a worker process: makes the same changes to its copy."""
     known, parts = [MISSING, *loaded.editable, *loaded.definitions], _parts(loaded)

@@ -30,6 +30,8 @@ def is_read_only_hdf5(value: Any) -> bool:
 def is_rereadable(value: Any) -> bool:
     """Whether this reads a file on disk, so that each process may read it for itself."""
     kind = package_of(value), type(value).__name__
+    if kind == ("tfthroughput", "Video"):
+        return bool(value.is_file)
     if kind == ("cv2", "VideoCapture"):  # A camera or a stream has no frame count.
         return not value.isOpened() or value.get(sys.modules["cv2"].CAP_PROP_FRAME_COUNT) > 0
     try:

@@ -81,11 +81,12 @@ class Memo:
             it is thorough, and that too must match the leader's.
     """
 
+    _lists: ClassVar[dict[bytes, tuple[object, bytes]]] = {}  # Workers inherit the fork server's.
+
     def __init__(self) -> None:
         self._arrays: dict[int, tuple[weakref.ref[np.ndarray], bytes, bytes]] = {}
         self._latest: dict[int, bytes] = {}
         self.is_hasty = False
-        self._lists: dict[bytes, tuple[object, bytes]] = {}
         warnings.filterwarnings("ignore", "Numpy has detected that you", DeprecationWarning)
         warnings.filterwarnings("ignore", "future versions will not create a writeable")
 
@@ -227,12 +228,16 @@ class Watched:
 
     on_read: ClassVar[Callable[[Any, Any], None] | None] = None
     plain: ClassVar[Any]
+    is_table = False  # See `tables`. A walk never looks inside one.
+    is_changed = False
 
     def peek(self, key: Any) -> Any:
         """What `key` stands for now, without counting as a read."""
         if key is EVERYTHING:
-            return list(self.plain.items(self) if self.plain is dict else list.__iter__(self))  # type: ignore[arg-type]
+            return list(dict.items(self) if isinstance(self, dict) else self.plain.__iter__(self))
         try:
+            if isinstance(self, dict):  # A defaultdict must not grow by being looked at.
+                return [dict.get(self, key)] if dict.__contains__(self, key) else []
             return [self.plain.__getitem__(self, key)]
         except (LookupError, TypeError):
             return []
@@ -249,6 +254,28 @@ class WatchedDict(Watched, dict):
     plain = dict
 
 
+class WatchedDefaultDict(WatchedDict):
+    default_factory: Any = None
+
+    def __missing__(self, key: Any) -> Any:
+        if self.default_factory is None:
+            raise KeyError(key)
+        dict.__setitem__(self, key, value := self.default_factory())
+        return value
+
+
+def as_table(container: Any) -> Any:
+    """A very long container of plain data, in the form that is cheapest to check."""
+    if type(container) is list and not is_worth_watching(container):
+        return container
+    table: Any = WatchedList(container) if type(container) is list else WatchedDict(container)
+    if hasattr(container, "default_factory"):
+        table = WatchedDefaultDict(container)
+        table.default_factory = container.default_factory
+    table.is_table = True
+    return table
+
+
 def _watch(kind: type[Watched], name: str, by_key: bool) -> None:
     method = getattr(kind.plain, name)
 
@@ -260,11 +287,11 @@ def _watch(kind: type[Watched], name: str, by_key: bool) -> None:
     setattr(kind, name, watched)
 
 
-_UNWATCHED = {"__len__", "__new__", "__init__", "__getattribute__", "__class_getitem__", "fromkeys"}
+NOT_READS = {"__len__", "__new__", "__init__", "__getattribute__", "__class_getitem__", "fromkeys"}
 for _kind in (WatchedList, WatchedDict):
     _keyed = {"__getitem__", "get"} | ({"__contains__"} if _kind is WatchedDict else set())
     for _name, _member in vars(_kind.plain).items():
-        if callable(_member) and _name not in _UNWATCHED:
+        if callable(_member) and _name not in NOT_READS:
             _watch(_kind, _name, _name in _keyed)
 
 

@@ -15,6 +15,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tfthroughput._state.handles import BinaryFile
+
 _ACTIONS = {
     "os.link": "writes a file",
     "os.remove": "deletes a file",
@@ -32,6 +34,7 @@ _ACTIONS = {
 }
 _INCIDENTAL = ("importlib.", "_frozen_importlib", "tqdm", "tfthroughput._core.shared_memory")
 _NEWLINES = (None, "", "\n", "\r", "\r\n")
+tracks_offsets = False  # Set in a worker process while scratch state is tracked.
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -117,10 +120,16 @@ def open_text(file: Any, **options: Any) -> io.TextIOWrapper:
     return text
 
 
+def open_binary(file: Any) -> io.BufferedReader:
+    return BinaryFile(io.FileIO(file)) if tracks_offsets else io.open(file, "rb")  # noqa: UP020
+
+
 def keep_offsets_readable(is_cursor: Callable[[], bool]) -> None:
     """Makes `open` give the cursor text files whose offset the guards can read."""
 
     def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if mode == "rb" and tracks_offsets and not args and not kwargs:
+            return open_binary(file)
         if not is_cursor() or mode not in ("r", "rt") or args:
             return io.open(file, mode, *args, **kwargs)  # noqa: UP020
         return open_text(file, **kwargs)

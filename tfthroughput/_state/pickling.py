@@ -14,17 +14,19 @@ import os
 import pickle
 import queue
 import sys
+import tarfile
 import threading
 import types
+import zipfile
 from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from tfthroughput._core.seeding import SHARED
+from tfthroughput._core.seeding import SHARED, reduce_foreign
 from tfthroughput._rewrite.text import CodeKey, patched
-from tfthroughput._state import large
+from tfthroughput._state import handles, large, memoised, settings
 from tfthroughput._state.generators import call_of, is_unstarted, reduce_flow_index
 from tfthroughput._state.kinds import (
     LOCKS,
@@ -33,7 +35,8 @@ from tfthroughput._state.kinds import (
     is_standard_stream,
     package_of,
 )
-from tfthroughput._state.outside import decoding_of, open_text
+from tfthroughput._state.outside import decoding_of, open_binary, open_text
+from tfthroughput._state.walk import Walk
 from tfthroughput._util.usercode import is_library
 
 # The rewritten code that functions and generators get as they are unpickled.
@@ -79,6 +82,8 @@ def refuse_if_live(value: object) -> None:
         base.__name__ in _TRAINABLE and base.__module__.startswith(_FRAMEWORKS)
         for base in type(value).__mro__
     )
+    if is_framework and type(value).__mro__[-2].__module__.startswith("torch"):
+        is_framework = next(value.parameters(), None) is not None  # type: ignore[attr-defined]
     if is_framework or isinstance(value, _LIVE) or package_of(value) == "multiprocessing":
         raise Uncopyable(f"a {type(value).__name__}")
 
@@ -115,22 +120,28 @@ class SourcePickler(cloudpickle.Pickler):
 
     Args:
         file: Where the pickle goes.
+        walk: What the source holds, and the names in its code.
         share: Stores a large array elsewhere, and returns the reduction that fetches it.
 
     Attributes:
         modules: The modules that unpickling will import, and their files.
         definitions: The functions and classes that were pickled by value.
+        elsewhere: For the `id` of each object that is sent another way, its position there.
         met: The `id` of each function and instance that was pickled.
     """
 
-    def __init__(self, file: Any, share: Callable[[np.ndarray], Any] | None = None) -> None:
+    def __init__(
+        self, file: Any, walk: Walk | None = None, share: Callable[[np.ndarray], Any] | None = None
+    ) -> None:
         super().__init__(file, protocol=5)
-        self._share = share
+        self._walk, self._share = walk, share
         self._stand_ins: dict[int, Any] = {}
         self._names: dict[str, bytes] = {}
         self.modules: dict[str, str | None] = {}
         self.definitions: list[Any] = []
         self.met: set[int] = set()
+        self.context: list[Any] = []  # Without a walk: where to look for a handle's parent.
+        self.elsewhere: dict[int, int] = {}
         self._by_value: list[types.ModuleType] = []
 
     def dump(self, value: Any) -> None:
@@ -149,6 +160,8 @@ class SourcePickler(cloudpickle.Pickler):
         return self._stand_ins.setdefault(id(namespace), Namespace(namespace))
 
     def persistent_id(self, value: Any) -> Any:
+        if id(value) in self.elsewhere:
+            return self.elsewhere[id(value)]
         if type(value) is str and value.isidentifier():  # Old code tests `mode is "train"`.
             return self._names.setdefault(value, value.encode())
         if type(value) is list or type(value) is dict:
@@ -162,6 +175,13 @@ class SourcePickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         self.met.add(id(value))
+        if settings.is_flags(value):
+            return settings.reduce_flags(value, self._walk.names if self._walk else ())
+        if recipe := reduce_foreign(value):
+            self._needs(type(value).__module__)
+            return recipe
+        if handles.is_handle(value):
+            return self._handle(value)
         if isinstance(value, types.FunctionType | type):
             return self._definition(value)
         if isinstance(value, types.CodeType):
@@ -190,11 +210,22 @@ class SourcePickler(cloudpickle.Pickler):
             if is_at_home(value):
                 self._needs(value.__module__)
                 return NotImplemented
-            return _memoised, (value.__wrapped__, value.cache_parameters())
+            return memoised.reduce(value, self._walk)
         if is_read_only_hdf5(value):
             return _open_hdf5, (value.file.filename, None if value.name == "/" else value.name)
         refuse_if_live(value)
         return NotImplemented
+
+    def _handle(self, handle: Any) -> Any:
+        walk = self._walk
+        is_database = not isinstance(handle, zipfile.ZipFile | tarfile.TarFile)
+        if walk and is_database and handles.may_write(walk.names, walk.strings):
+            raise Uncopyable("a handle that its code may write through")
+        self._needs(type(handle).__module__)
+        try:
+            return handles.reduce(handle, walk.objects if walk else self.context)
+        except handles.NotReopenable as error:
+            raise Uncopyable(str(error)) from None
 
     def _needs(self, module: str) -> bool:
         if is_importable(module):
@@ -248,7 +279,11 @@ class SourcePickler(cloudpickle.Pickler):
 
 
 class SourceUnpickler(pickle.Unpickler):
+    elsewhere: list[Any]
+
     def persistent_load(self, value: Any) -> Any:
+        if isinstance(value, int):
+            return self.elsewhere[value]
         return sys.intern(value.decode()) if isinstance(value, bytes) else value
 
 
@@ -280,10 +315,6 @@ def _shared_generator(number: int) -> Any:
 
 def _empty_cell() -> types.CellType:
     return types.CellType()
-
-
-def _memoised(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
 
 
 def _lock() -> Any:
@@ -319,7 +350,11 @@ def _reduce_file(file: Any) -> Any:
     if file.closed:
         return _closed_file, ()
     try:
-        is_plain = type(getattr(file, "buffer", file)) in (io.BufferedReader, io.FileIO)
+        is_plain = type(getattr(file, "buffer", file)) in (
+            io.BufferedReader,
+            io.FileIO,
+            handles.BinaryFile,
+        )
         if (
             not is_plain
             or file.writable()
@@ -341,7 +376,7 @@ def _reopen(path: str, decoding: dict[str, Any] | None, offset: int) -> Any:
     if decoding:
         file: Any = open_text(path, **decoding)
     else:
-        file = open(path, "rb")  # noqa: SIM115
+        file = open_binary(path)
     file.seek(offset)
     return file
 

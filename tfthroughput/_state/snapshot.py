@@ -6,6 +6,7 @@ import io
 import linecache
 import logging
 import os
+import random
 import sys
 import types
 import weakref
@@ -15,22 +16,17 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from tfthroughput._core import seeding
 from tfthroughput._core.shared_memory import Address, Segment, attach
-from tfthroughput._rewrite.text import CodeKey, nested_code, patched
-from tfthroughput._state import large, pickling
+from tfthroughput._rewrite.text import CodeKey, patched
+from tfthroughput._state import handles, large, pickling, settings
 from tfthroughput._state.code import MISSING, Slot
 from tfthroughput._state.pickling import SourcePickler, Uncopyable, is_at_home
 from tfthroughput._state.source import Source
+from tfthroughput._state.tables import Tables, TablesCopy
 from tfthroughput._state.walk import Uncheckable, Walk
 from tfthroughput._util.log import tolerating
 
-# Library settings that scripts change, and that change what a loader returns.
-_SETTINGS = (
-    ("PIL.Image", "MAX_IMAGE_PIXELS"),
-    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
-    ("keras.src.backend.config", "_FLOATX"),
-    ("keras.src.backend.config", "_IMAGE_DATA_FORMAT"),
-)
 _DYNAMIC = {"globals", "eval", "exec"}
 
 # Large arrays by content, so that epochs and datasets that use one array share one copy of it.
@@ -46,6 +42,7 @@ class Snapshot:
         modules: The modules to import, with their files.
         strings: The short strings in its code and arguments.
         lines: The text of files that are not on disk, such as notebook cells.
+        unseeded: The states of the random generators that the user gave no seed.
     """
 
     data: bytes
@@ -55,6 +52,8 @@ class Snapshot:
     strings: frozenset[str]
     lines: dict[str, list[str]]
     log_level: int
+    tables: Tables | None
+    unseeded: tuple[bytes, ...]
 
 
 @dataclass
@@ -67,6 +66,7 @@ class Loaded:
     holders: list[Any] = field(default_factory=list)
     editable: list[Any] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
+    tables: TablesCopy | None = None
 
 
 @dataclass
@@ -78,11 +78,13 @@ class Capture:
     own: Loaded
 
 
-def survey(source: Source, depth: str = "all") -> Walk:
+def survey(source: Source, depth: str = "all", finds_tables: bool = True) -> Walk:
     """Walks the user's own source. Raises `Uncopyable` if it holds what cannot be read."""
     try:
         loop = {} if source.function else {"<loop>": source.loop}
-        return Walk({**source.roots, **loop}, depth=depth, names=["num_batches"])
+        return Walk(
+            {**source.roots, **loop}, depth=depth, names=["num_batches"], finds_tables=finds_tables
+        )
     except Uncheckable as error:
         raise Uncopyable(str(error)) from None
 
@@ -137,39 +139,58 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
         raise Uncopyable("its code looks up names with `globals()` or `eval`")
     own = Loaded(source, [slot for slot in walk.slots.values() if slot.is_set()])
     file = io.BytesIO()
-    pickler = SourcePickler(file, functools.partial(_share, own.segments) if share else None)
-    settings = [
-        (sys.modules[module], name, getattr(sys.modules[module], name))
-        for module, name in _SETTINGS
-        if module.partition(".")[0] in walk.libraries and hasattr(sys.modules.get(module), name)
-    ]
+    pickler = SourcePickler(file, walk, functools.partial(_share, own.segments) if share else None)
+    if walk.tables:
+        own.tables = TablesCopy.of(walk.tables, walk.objects, share)
+        pickler.elsewhere = own.tables.positions
     at_home = [(f, f.__code__, _state_of(f)) for f in functions if is_at_home(f)]
     slots = [
         (pickler.namespace(s.owner) if isinstance(s.owner, dict) else s.owner, s.name, s.get())
         for s in own.slots
     ]
     try:
-        pickler.dump((settings, at_home, slots, source))
+        pickler.dump((_settings(walk), at_home, slots, source))
         own.definitions = list(pickler.definitions)
         own.holders = [holder for holder in walk.holders if id(holder) in pickler.met]
         own.editable = [part for part in walk.editable if _is_in(pickler, part)]
         pickler.dump((own.definitions, own.holders, own.editable))
     except Exception as error:  # Pickling runs the user's code.
-        raise Uncopyable(_culprit(source, own.slots, error)) from None
+        raise Uncopyable(_culprit(source, walk, own.slots, error)) from None
     files = {f.__code__.co_filename for f in functions}
     lines = {name: linecache.getlines(name) for name in files if not os.path.exists(name)}
     level = logging.getLogger().getEffectiveLevel()
-    details = list(sys.path), os.getcwd(), _strings(walk) | pickler.strings, lines, level
+    details = (
+        list(sys.path),
+        os.getcwd(),
+        pickler.strings.union(filter(str.isidentifier, walk.strings)),
+        lines,
+        level,
+        own.tables.tables if own.tables else None,
+        _unseeded(walk),
+    )
     return Snapshot(file.getvalue(), pickler.modules | _submodules(walk), *details), own
+
+
+def _settings(walk: Walk) -> tuple[Any, Any]:
+    """What the script has set in libraries. The code may reach `FLAGS` through its module."""
+    absl = sys.modules.get("absl.flags") if "FLAGS" in walk.names else None
+    return settings.library_settings(walk.libraries), absl and absl.FLAGS
+
+
+def _unseeded(walk: Walk) -> tuple[bytes, ...]:
+    """Only NumPy's generators show that. Another counts if the same object holds both."""
+    held = {id(generator): generator for generator in walk.random_generators}
+    found = {identity for identity, generator in held.items() if seeding.is_unseeded(generator)}
+    for value in walk.objects if found else ():
+        parts = value.values() if type(value) is dict else getattr(value, "__dict__", {}).values()
+        beside = {id(p.bit_generator if type(p) is np.random.Generator else p) for p in parts}
+        if beside & found:
+            found |= {n for n in beside & held.keys() if isinstance(held[n], random.Random)}
+    return tuple(dict.fromkeys(seeding.digest_of(g) for n, g in held.items() if n in found))
 
 
 def _is_in(pickler: SourcePickler, value: Any) -> bool:
     return type(value) in (list, dict) or id(value) in pickler.met
-
-
-def _strings(walk: Walk) -> frozenset[str]:
-    constants = (c for code in walk.codes for part in nested_code(code) for c in part.co_consts)
-    return frozenset(c for c in constants if isinstance(c, str) and c.isidentifier())
 
 
 def _submodules(walk: Walk) -> dict[str, str | None]:
@@ -192,7 +213,7 @@ def _has_real_globals(function: types.FunctionType) -> bool:
     return pickling.is_importable(function.__globals__.get("__name__"))
 
 
-def _culprit(source: Source, slots: list[Slot], error: Exception) -> str:
+def _culprit(source: Source, walk: Walk, slots: list[Slot], error: Exception) -> str:
     """Names the first thing that does not pickle."""
     named = list(source.roots.items())
     named[:0] = [
@@ -203,7 +224,9 @@ def _culprit(source: Source, slots: list[Slot], error: Exception) -> str:
     for name, value in [*named, *((slot.name, slot.get()) for slot in slots)]:
         try:
             with open(os.devnull, "wb") as nowhere:
-                SourcePickler(nowhere, lambda _: (int, ())).dump(value)
+                pickler = SourcePickler(nowhere, walk, lambda _: (int, ()))
+                pickler.elsewhere = {id(table): 0 for table, _ in walk.tables}
+                pickler.dump(value)
         except Exception as cause:
             what = cause if isinstance(cause, Uncopyable) else f"what cannot be copied ({cause})"
             return f"`{name}` holds {what}" if name and name != "source" else f"it holds {what}"
@@ -221,10 +244,12 @@ def load(snapshot: Snapshot, patches: dict[CodeKey, types.CodeType]) -> Loaded:
     for name in snapshot.modules:
         with tolerating(f"import {name}", ImportError):  # Unpickling says so, if it matters.
             importlib.import_module(name)
+    handles.use_worker_forms()
     pickling.patches = patches
     unpickler = pickling.SourceUnpickler(io.BytesIO(snapshot.data))
-    settings, at_home, slots, source = unpickler.load()
-    for owner, name, value in settings:
+    unpickler.elsewhere = snapshot.tables.load() if snapshot.tables else []
+    (attributes, _), at_home, slots, source = unpickler.load()
+    for owner, name, value in attributes:
         setattr(owner, name, value)
     for function, code, state in at_home:
         function.__code__ = patched(code, patches)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tfthroughput._rewrite.text import nested_code
 from tfthroughput._state import loops
 from tfthroughput._state.generators import Call, call_of, is_unstarted
 from tfthroughput._state.kinds import package_of
@@ -74,6 +75,18 @@ class Source:
     def may_rewind(self) -> bool:
         """Whether it may give more after `StopIteration`, and so keep state in that way."""
         return self.kind in ("iterator", "callable")
+
+    @property
+    def hook_names(self) -> set[str]:
+        """The names in `on_epoch_end` and `on_epoch_begin`, and in the methods that they name."""
+        names: set[str] = set()
+        waiting = ["on_epoch_end", "on_epoch_begin"]
+        for name in waiting if self.kind == "indexed" else ():
+            if code := getattr(getattr(type(self.value), name, None), "__code__", None):
+                found = {name for part in nested_code(code) for name in part.co_names}
+                waiting += found - names
+                names |= found
+        return names
 
     def open(self, wrapped: bool = False) -> Iterator[Any]:
         """Starts an epoch. `wrapped` puts `loop` round a source that needs none."""

@@ -27,8 +27,9 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from tfthroughput._core.seeding import SHARED, random_state, state_digest
-from tfthroughput._state import large
+from tfthroughput._core.seeding import SHARED, is_generator, random_state, state_digest
+from tfthroughput._rewrite.text import nested_code
+from tfthroughput._state import handles, large, scratch, settings, tables
 from tfthroughput._state.code import (
     MISSING,
     Slot,
@@ -61,6 +62,16 @@ class Uncheckable(Exception):
     """Something reachable has state that cannot be read."""
 
 
+def _is_plain_handle(value: Any) -> bool:
+    return is_read_only_hdf5(value) or (
+        handles.is_handle(value) and not handles.has_position(value)
+    )
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or _is_plain_handle(value)
+
+
 def _is_editable(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.nbytes < 4096 and not value.dtype.hasobject
@@ -86,11 +97,15 @@ class Walk:
         opens_watched: Whether to look inside watched containers.
         follows_code: Whether to go on to globals and class attributes.
         reads_random: Whether the state of random generators counts.
+        sees_handles: Whether a handle without a position differs from None, or from no attribute.
+        finds_tables: Whether, without a memo, to leave tables of plain data to `tables`.
         stop_at: Objects not to look into, as a number for each `id`.
 
     Attributes:
         digests: A digest for each root, each attribute of a root, and each slot.
         objects: The mutable objects met, in an order that equal states share.
+        tables: Those tables, each with its fingerprint.
+        shared: The `id` of each of them that was met more than once.
         holders: The user's functions and first objects among them, outside long containers.
         editable: Likewise the first short containers, small arrays and objects with attributes.
         labels: For the `id` of each of those, the name under which it was found.
@@ -108,6 +123,8 @@ class Walk:
         opens_watched: bool = True,
         follows_code: bool = True,
         reads_random: bool = True,
+        sees_handles: bool = True,
+        finds_tables: bool = True,
         stop_at: Mapping[int, int] | None = None,
     ) -> None:
         self._opens_watched, self._follows_code = opens_watched, follows_code
@@ -118,9 +135,13 @@ class Walk:
         self.objects: list[Any] = []
         self.numbers: dict[int, int] = {}
         self.holders: list[Any] = []
+        self._finds_tables = finds_tables and memo is None and depth != "outline"
+        self.tables: list[tuple[Any, bytes]] = []
+        self.shared: set[int] = set()
+        self._flags: list[Any] = []
         self.editable: list[Any] = []
         self.labels: dict[int, str] = {}
-        self._stop_at = stop_at or {}
+        self._stop_at, self._sees_handles = stop_at or {}, sees_handles
         self.random_generators: list[Any] = []
         self.arrays: list[tuple[int, np.ndarray]] = []
         self.large_arrays: list[np.ndarray] = []
@@ -132,7 +153,8 @@ class Walk:
         self._waiting = collections.deque(roots.items())
         self._by_name: list[tuple[Any, str, str]] = []
         self._long = 0
-        self._run()
+        with scratch.paused():
+            self._run()
 
     @property
     def digest(self) -> bytes:
@@ -142,6 +164,12 @@ class Walk:
     def codes(self) -> set[types.CodeType]:
         return {function.__code__ for found in self.functions.values() for function in found}
 
+    @property
+    def strings(self) -> set[str]:
+        """The string constants in the user's code."""
+        parts = (part for code in self.codes for part in nested_code(code))
+        return {text for part in parts for text in part.co_consts if isinstance(text, str)}
+
     def _run(self) -> None:
         while self._waiting:
             self._label, self._top = self._waiting.popleft()
@@ -150,12 +178,17 @@ class Walk:
                 self._visit(self._top, self._label.rpartition(".")[2])
             except RecursionError:
                 raise Uncheckable(f"`{self._label}` is nested too deeply") from None
+            except handles.NotReopenable as error:
+                raise Uncheckable(f"`{self._label}` holds {error}") from None
             except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
                 raise Uncheckable(f"`{self._label}` cannot be inspected ({error!r})") from None
             self._parts.append(self.digests.get(self._label))
             self.digests[self._label] = large.atoms_digest(self._parts)
             if not self._waiting:
                 self._follow_named()
+            while self._flags and not self._waiting:  # All the names have come up by now.
+                values = settings.flag_values(self._flags.pop(), self.names)
+                self._waiting.extend((f"FLAGS.{name}", value) for name, value in values.items())
 
     def _follow_named(self) -> None:
         """Follows the methods and module attributes whose names have come up."""
@@ -173,6 +206,8 @@ class Walk:
             self._waiting.append((label, slot.get()))
 
     def _visit(self, value: Any, name: str = "") -> None:
+        if not self._sees_handles and _is_plain_handle(value):
+            value = None
         kind, parts = type(value), self._parts
         if kind in large.ATOMS:
             parts.append(value)
@@ -191,6 +226,7 @@ class Walk:
                 self._name(value, name)
             if id(value) in self.numbers:
                 parts.append(("again", self.numbers[id(value)]))
+                self.shared.add(id(value))
             else:
                 self.numbers[id(value)] = len(self.objects)
                 self.objects.append(value)
@@ -210,10 +246,15 @@ class Walk:
             self.functions[name].append(value)
 
     def _mutable(self, value: Any) -> None:
-        if isinstance(value, large.Watched):
-            self._parts.append(len(value))  # type: ignore[arg-type]
-            if self._opens_watched:
+        if settings.is_flags(value):
+            self._flags.append(value)
+        elif isinstance(value, large.Watched):
+            self._parts += [len(value), value.is_changed]  # type: ignore[arg-type]
+            if self._opens_watched and not value.is_table and self._depth != "outline":
                 self._sequence(value.peek(large.EVERYTHING))
+        elif self._finds_tables and tables.is_long(value) and (digest := self._table(value)):
+            self._parts += [len(value), digest]
+            self.tables.append((value, digest))
         elif isinstance(value, np.ndarray):
             self._array(value)
         elif type(value) in (list, collections.deque):
@@ -233,7 +274,7 @@ class Walk:
             self._visit((value.fget, value.fset))
         elif isinstance(value, types.GeneratorType):
             self._generator(value)
-        elif isinstance(value, random.Random | np.random.RandomState | np.random.BitGenerator):
+        elif is_generator(value):
             self._random(value)
         elif isinstance(value, np.random.Generator):
             self._visit(value.bit_generator)
@@ -243,6 +284,10 @@ class Walk:
                 self._parts += [tuple(value.shape), str(value.dtype), xxh3_128_digest(data)]  # type: ignore[arg-type]
         elif not self._exempt(value):
             self._instance(value)
+
+    def _table(self, value: Any) -> bytes | None:
+        sample = tables.fingerprint(value, is_sample=True)
+        return sample and (sample if self._depth == "sample" else tables.fingerprint(value))
 
     def _sequence(self, items: Any) -> None:
         self._parts.append(len(items))
@@ -404,6 +449,8 @@ class Walk:
         if isinstance(value, types.BuiltinFunctionType):
             self._parts.append(value.__name__)
             self._visit(value.__self__)
+        elif handles.is_handle(value):
+            self._parts += handles.fingerprint(value)
         elif is_read_only_hdf5(value):
             self._parts += [value.file.filename, value.name]
         elif hasattr(type(value), "cache_info") and hasattr(value, "__wrapped__"):
@@ -437,6 +484,8 @@ class Walk:
             for name in copyreg._slotnames(kind):  # type: ignore[attr-defined]
                 attributes[name] = getattr(value, name, MISSING)
             for name in sorted(attributes.keys() - self._ignored):
+                if not self._sees_handles and _is_unset(attributes[name]):
+                    continue
                 if value is self._top and self._label.count(".") < 2:
                     self._waiting.append((f"{self._label}.{name}", attributes[name]))
                 else:
