@@ -4,8 +4,9 @@ import html
 import linecache
 from dataclasses import dataclass, field, replace
 
+from tfthroughput._data.blame import located
 from tfthroughput._rewrite.build import Compiler, Rewrite, rewrite
-from tfthroughput._rewrite.text import Refusal, Text
+from tfthroughput._rewrite.text import USE_MAP_FN, Refusal, Text
 from tfthroughput._state.kinds import package_of
 from tfthroughput._state.source import Source
 from tfthroughput._state.walk import Walk
@@ -68,7 +69,8 @@ class Plan:
         )
 
 
-def serial_plan(refusal: Refusal) -> Plan:
+def serial_plan(refusal: Refusal, source: Source) -> Plan:
+    refusal = located(refusal, source)
     reason = f"The source runs in one piece, because {refusal.why}."
     if refusal.file and refusal.line:
         text = linecache.getline(refusal.file, refusal.line).strip()
@@ -88,16 +90,16 @@ def choose(
             "Pass its dataset instead, as in `to_tf_dataset(loader.dataset, batch_size=32)`, or "
             "give the DataLoader `num_workers`."
         )
-        return serial_plan(Refusal(why, fix)), None
+        return serial_plan(Refusal(why, fix), source), None
     try:
         root = (source.function or source.loop).__code__
         split = rewrite(walk.functions, walk.indexables, root, compile_body)
     except Refusal as refusal:
-        return serial_plan(refusal), None
+        return serial_plan(refusal, source), None
     except Exception as error:  # Whatever trips the analysis, the source can still run.
         logger.debug("Could not analyse the source", exc_info=True)
         why = f"its code could not be analysed ({error!r})"
-        return serial_plan(Refusal(why, "Move the costly work to `map_fn`.")), None
+        return serial_plan(Refusal(why, f"Simplify the loop, or {USE_MAP_FN}"), source), None
     split = replace(split, lasting_attributes=split.lasting_attributes | source.hook_names)
     strategy = "indexed" if source.kind == "indexed" else "rewritten"
     return Plan(strategy, _REASONS[strategy], split.listing), split

@@ -17,10 +17,10 @@ from tfthroughput._data.runners import Pools
 from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
 from tfthroughput._reuse.option import NEEDS_WORKERS
 from tfthroughput._rewrite.build import Rewrite
-from tfthroughput._rewrite.text import Refusal, Text
-from tfthroughput._speculate.controller import WORTH_TRACKING, Limits
+from tfthroughput._rewrite.text import USE_MAP_FN, Refusal, Text
+from tfthroughput._speculate.controller import WORTH_TRACKING
 from tfthroughput._speculate.leader import InProcessJob, LeaderJob
-from tfthroughput._speculate.messages import End
+from tfthroughput._speculate.messages import End, Limits
 from tfthroughput._speculate.shards import ShardJob, ShardStage
 from tfthroughput._speculate.start_check import ProbeJob, StartCheck
 from tfthroughput._speculate.stream_stage import EpochStatus, StreamStage
@@ -35,8 +35,11 @@ if TYPE_CHECKING:
     from tfthroughput._data.reuse import StageReuse
 
 _LIGHT = "It is so quick that handing its work out would cost more: one process does it all."
+_MAP_FN_IS_PARALLEL = (
+    "\n`map_fn` runs in parallel all the same. If it does the costly work, all is well."
+)
 _LOADS_ALL = "Each host has to load all of this source, and keeps its own share."
-_CREATE_IT_THERE = "Create that where the loading is done, or move the costly work to `map_fn`."
+_CREATE_IT_THERE = f"Create that inside the code that loads, or {USE_MAP_FN}"
 _CATCHES_UP = (
     "{}, so this process must go through that epoch again, once, and then run the source itself"
 )
@@ -108,11 +111,14 @@ class SourceRunner:
     def _set_plan(self, plan: Plan) -> None:
         self.plan = plan
         if plan.strategy == "serial":
+            if self.options.map_fn:
+                self.plan = plan = replace(plan, reason=plan.reason + _MAP_FN_IS_PARALLEL)
             self.notify_once(plan.reason)
 
     def note_serial(self, refusal: Refusal | None) -> None:
         if self.plan.strategy != "serial":
-            self._set_plan(serial_plan(refusal) if refusal else replace(self.plan, reason=_LIGHT))
+            light = replace(self.plan, reason=_LIGHT)
+            self._set_plan(serial_plan(refusal, self.source) if refusal else light)
 
     def stay_in_process(self, why: str, fix: str = _CREATE_IT_THERE) -> None:
         """From now on, runs the source in this process."""
@@ -121,7 +127,7 @@ class SourceRunner:
             self.notify_once("This source cannot be seeded: check that all hosts see one order.")
         self.is_in_process, self._capture = True, None
         self._notices.discard(self.plan.reason)
-        self._set_plan(serial_plan(Refusal(why, fix)))
+        self._set_plan(serial_plan(Refusal(why, fix), self.source))
 
     def capture(self) -> Capture | None:
         """The source as it is now; None if it must stay in this process."""

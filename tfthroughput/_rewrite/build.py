@@ -14,7 +14,7 @@ from tfthroughput._rewrite.normalise import contains, is_yield, name_of, templat
 from tfthroughput._rewrite.program import Function, Program, yield_weight
 from tfthroughput._rewrite.slicing import THIN, WHOLE, Slice, Slicer, lasting_writes, whole_cost
 from tfthroughput._rewrite.split import Candidate, Splitter
-from tfthroughput._rewrite.text import CodeKey, Refusal, Text, key_of, nested_code
+from tfthroughput._rewrite.text import USE_MAP_FN, CodeKey, Refusal, Text, key_of, nested_code
 from tfthroughput._util.usercode import is_own_file
 
 Compiler = Callable[[Text, list[ast.stmt]], CodeType]
@@ -136,7 +136,7 @@ def _obstacle(options: list[_Option]) -> Refusal:
     ours = [o for o in options if not is_own_file(o.function.code.co_filename)]
     if not ours:
         why = "it is not a Python loop that can be read"
-        return Refusal(why, "Write it as a generator function, or move the work to `map_fn`.")
+        return Refusal(why, f"Write it as a generator function, or {USE_MAP_FN}")
     option = max(reversed(ours), key=_load)
     flow, file = option.flow, option.function.code.co_filename
     nodes = [n for n in flow.nodes[1:-1] if n.loop] or flow.nodes[1:-1]
@@ -152,12 +152,9 @@ def _obstacle(options: list[_Option]) -> Refusal:
         names = [p.removeprefix("::") for p in written if not p.startswith(("_tft", STREAM))]
         if follows and names and (node in needed or node in lasting):
             why = f"`{names[0]}` carries loaded data from one loop iteration to the next"
-            fix = (
-                f"Make each iteration independent of `{names[0]}`, or yield what is to be loaded "
-                "and move the loading to `map_fn`."
-            )
+            fix = f"Make each iteration independent of `{names[0]}`, or {USE_MAP_FN}"
             return Refusal(why, fix, file, node.statement.lineno)
-    fix = "Load inside the loop that yields, or move the loading to `map_fn`."
+    fix = f"Load inside the loop that yields, or {USE_MAP_FN}"
     return Refusal("no part of its loop can run ahead", fix, file, costly.statement.lineno)
 
 

@@ -20,6 +20,12 @@ CodeKey = tuple[str, CodeType]  # Code objects compare by value, but without the
 _INCIDENTAL = ("JUMP", "FOR_ITER", "PUSH_NULL", "NOP", "EXTENDED_ARG", "SETUP", "SEND", "CALL")
 
 
+USE_MAP_FN = (
+    "yield only what names each batch, such as its file names, and load it in a function passed "
+    "as `map_fn=`."
+)
+
+
 @dataclass
 class Refusal(Exception):
     """Why a source cannot run in parallel, where, and the edit that would allow it."""

@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tfthroughput._core.shared_memory import aligned
 from tfthroughput._exec.channel import Channel
 from tfthroughput._exec.sender import ElementSender
 from tfthroughput._exec.serialization import unpack
 from tfthroughput._rewrite.build import Rewrite
 from tfthroughput._rewrite.emit import Region
-from tfthroughput._rewrite.text import Refusal
+from tfthroughput._rewrite.text import USE_MAP_FN, Refusal
 from tfthroughput._speculate.inspection import Inspection
 from tfthroughput._speculate.job import side_effects
 from tfthroughput._speculate.messages import (
     Evidence,
+    Limits,
     Parallel,
     Proposal,
     Release,
@@ -32,43 +32,24 @@ from tfthroughput._speculate.messages import (
     Waiting,
 )
 from tfthroughput._speculate.runtime import CountedIteration, Iteration, runtime
+from tfthroughput._speculate.warm_up import CHECKED_ITERATIONS, LIGHT_ITERATIONS, WarmUp
 from tfthroughput._state import snapshot
 from tfthroughput._state.scratch import Tracker
 from tfthroughput._state.walk import Uncheckable, Walk, first_difference
 from tfthroughput._util.usercode import is_library, is_own_file
 
-_WARM_UP_ITERATIONS = 3
-_LIGHT_ITERATIONS, _LIGHT_BYTES = 32, 64 << 10
+_LIGHT_BYTES = 64 << 10
 _WORTH_A_JUMP, WORTH_TRACKING = 12, 64
-_HANDOVER_S = 0.0004  # What a worker's iteration costs the leader, apart from the checks.
-_YIELD_IT = "Yield what is read from it, and move the costly work to `map_fn`."
-_MOVE_IT = "Keep that state in the loop itself, or move the costly work to `map_fn`."
+_MOVE_IT = f"Remove that dependence, or {USE_MAP_FN}"
+_YIELD_IT = "Yield what is read from it, and do the costly work in a function passed as `map_fn=`."
+_NOT_WORTH_IT: dict[str, tuple[str, str]] = {
+    "checks cost too much": (
+        "checking the state that it holds takes about as long as the loading",
+        "Build large tables before the generator, and pass them in.",
+    ),
+    "mostly in order": ("most of its time goes on lines that must run in order", _MOVE_IT),
+}
 _CHANGES = "loading changes `{}`, which later batches may use"
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Which elements a run of the source must deliver, and how it may go about it.
-
-    Attributes:
-        skip: Elements, of all hosts together, that come before the first to deliver.
-        share: (host, hosts): deliver only this host's elements.
-        may_jump: Whether only the cursor need run for elements that are not delivered.
-        may_start_jumping: Whether `may_jump` may be set, once workers have done well.
-        serial_from: The first iteration that may not go to workers.
-        is_proven: Whether workers have done well before, so that no warm-up is needed.
-        is_retry: Whether the last leader died.
-        scratch: Whether scratch attributes are "tracked", "unknown" so far, or there are "none".
-    """
-
-    skip: int = 0
-    share: tuple[int, int] = (0, 1)
-    may_jump: bool = False
-    may_start_jumping: bool = False
-    serial_from: int | None = None
-    is_proven: bool = False
-    is_retry: bool = False
-    scratch: str = "unknown"
 
 
 @dataclass
@@ -136,10 +117,7 @@ class Controller:
     ) -> None:
         self._channel, self._sender, self._rewrite, self._limits = channel, sender, rewrite, limits
         self._state = "warming up" if limits.serial_from != 0 else "serial"
-        self._count = self._local_count = 0
-        self._payload_s = self._cpu_s = self._other_s = self._longest_cursor_s = 0.0
-        self._check_s = float("inf")
-        self._result_bytes = 0
+        self._count, self._longest_cursor_s, self._warm_up = 0, 0.0, WarmUp()
         self.proposals: dict[int, Proposal] = {}
         self._rejected: collections.deque[bool] = collections.deque(maxlen=96)
         self._is_clean: bool | None = None
@@ -189,14 +167,14 @@ class Controller:
         now = time.perf_counter()
         cursor_s = now - self.cursor_since - (self._channel.waited_s - self._waited_s)
         self._longest_cursor_s = max(self._longest_cursor_s, cursor_s)
-        self._other_s += cursor_s if self._local_count else 0.0
+        self._warm_up.other_s += cursor_s if self._warm_up.count else 0.0
         if iteration.number >= (self._limits.serial_from or sys.maxsize):
             self._go_serial(iteration, None)
         if self._state == "warming up" and not (
             self._is_jumping and self._sets_up(iteration.number)
         ):
             self._consider_workers(iteration, variables)
-        is_timed = self._state == "warming up" and self._local_count < _WARM_UP_ITERATIONS
+        is_timed = self._state == "warming up" and self._warm_up.count < CHECKED_ITERATIONS
         if self._state == "parallel" and self._has_run_unguarded and snapshot.memo:
             snapshot.memo.distrust()
             self._has_run_unguarded = False
@@ -211,7 +189,7 @@ class Controller:
             except Uncheckable as error:
                 self._go_serial(iteration, f"{error}, which cannot be checked", _YIELD_IT)
         if is_timed:
-            self._check_s = min(self._check_s, time.perf_counter() - now)
+            self._warm_up.check_s = min(self._warm_up.check_s, time.perf_counter() - now)
         iteration.inspection = inspection
         runtime.streams.held = inspection.walk.random_generators if inspection else []
         if self._state == "parallel":
@@ -226,25 +204,19 @@ class Controller:
                 inspection.seed(iteration.number)
                 inspection.begin_payload()
             runtime.full = self._has_run_unguarded = True
-            is_early = self._local_count < _LIGHT_ITERATIONS
+            is_early = self._warm_up.count < LIGHT_ITERATIONS
             runtime.is_watching = is_early and not runtime.streams.has_drawn
         iteration.started = time.perf_counter(), time.process_time()
         self._waited_s = self._channel.waited_s
 
     def _consider_workers(self, iteration: _LeaderIteration, variables: dict[str, Any]) -> None:
-        mean_s = self._payload_s / max(1, self._local_count - 1)
-        if not self._limits.is_proven:
-            if self._local_count < 2 and self._payload_s < 0.1:
-                return
-            if mean_s < 5 * _HANDOVER_S and self._local_count < _LIGHT_ITERATIONS // 2:
-                return  # One cold iteration can make a trivial source look worth handing out.
-            if mean_s < 1.5 * self._check_s + _HANDOVER_S:
-                return self._note_light(iteration, mean_s)
-            if self._payload_s < self._other_s / 2:
-                if self._local_count >= _LIGHT_ITERATIONS:
-                    why = "most of its time goes on lines that must run in order"
-                    self._go_serial(iteration, why)
-                return
+        verdict = "workers" if self._limits.is_proven else self._warm_up.verdict()
+        if verdict == "light" and not runtime.streams.has_drawn:
+            return self._go_light()  # With no draws to keep apart, seeding only costs time.
+        if verdict in _NOT_WORTH_IT:
+            return self._go_serial(iteration, *_NOT_WORTH_IT[verdict])
+        if verdict != "workers":
+            return
         try:
             names = iteration.region.cursor_state
             Walk({name: variables[name] for name in names if name in variables}, depth="outline")
@@ -255,10 +227,11 @@ class Controller:
             return self._go_serial(iteration, why, "Do that before the generator starts.")
         self._state = "parallel"
         stride = self._limits.share[1] if self._is_jumping else 1
-        cpu_share = self._cpu_s / self._payload_s if self._payload_s else None
         new = [name for name in list(sys.modules) if name not in self._modules and is_library(name)]
         modules = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in new}
-        request = StartWorkers(iteration.number, stride, self._result_bytes, cpu_share, modules)
+        request = StartWorkers(
+            iteration.number, stride, self._warm_up.result_bytes, self._warm_up.cpu_share, modules
+        )
         self._channel.send(request)
 
     def _consider_jumping(self, iteration: _LeaderIteration) -> None:
@@ -268,16 +241,6 @@ class Controller:
         is_far = limits.skip > iteration.number + _WORTH_A_JUMP
         if self._accepted_in_a_row >= 3 and is_far and can_jump and limits.may_start_jumping:
             self._ask_for_restart(may_jump=True, is_proven=True, may_start_jumping=False)
-
-    def _note_light(self, iteration: _LeaderIteration, mean_s: float) -> None:
-        if self._local_count < _LIGHT_ITERATIONS:
-            return
-        if mean_s > 10 * _HANDOVER_S:
-            why = "checking the state that it holds takes about as long as the loading"
-            fix = "Build large tables before the generator, and pass them in."
-            self._go_serial(iteration, why, fix)
-        elif not runtime.streams.has_drawn:  # With no draws to keep apart, seeding only costs time.
-            self._go_light()
 
     def _go_light(self) -> None:
         if runtime.streams.in_payload:
@@ -309,19 +272,16 @@ class Controller:
     def note_local(self, iteration: _LeaderIteration, variables: dict[str, Any]) -> None:
         """Learns from an iteration that the leader ran itself."""
         self.end_payload()
-        self._local_count += 1
-        if self._local_count == 2:  # The first also warms caches.
-            self._payload_s = self._cpu_s = 0.0
-        self._payload_s += time.perf_counter() - iteration.started[0]
-        self._cpu_s += time.process_time() - iteration.started[1]
-        if self._local_count <= _WARM_UP_ITERATIONS:
-            size = _size_of([variables.get(name) for name in iteration.region.outputs])
-            self._result_bytes = max(self._result_bytes, size)
+        spent = (
+            time.perf_counter() - iteration.started[0],
+            time.process_time() - iteration.started[1],
+        )
+        self._warm_up.add(*spent, [variables.get(name) for name in iteration.region.outputs])
         inspection = iteration.inspection
-        if self._local_count == 1:  # It may also set up what is loaded on first use.
+        if self._warm_up.count == 1:  # It may also set up what is loaded on first use.
             is_whole = not self._limits.may_jump and not self._limits.is_proven
             # A payload that draws cannot be judged by the clock: the seed must decide the data.
-            is_small = self._rewrite.is_light and self._result_bytes < _LIGHT_BYTES
+            is_small = self._rewrite.is_light and self._warm_up.result_bytes < _LIGHT_BYTES
             if runtime.streams.in_payload:
                 runtime.streams.to_cursor()
             if is_whole and is_small and runtime.streams.has_drawn:
@@ -436,13 +396,3 @@ class Controller:
         self._channel.send(Restart(changes))
         while True:
             self._sender.read()
-
-
-def _size_of(values: list[Any], depth: int = 4) -> int:
-    """The room that the arrays among `values` take."""
-    return sum(
-        _size_of(list(value.values() if isinstance(value, dict) else value), depth - 1)
-        if isinstance(value, list | tuple | dict) and depth
-        else aligned(getattr(value, "nbytes", 0))
-        for value in values
-    )

@@ -11,9 +11,9 @@ from tfthroughput._core.elements import Block
 from tfthroughput._exec.channel import Channel, Job, Stopped
 from tfthroughput._exec.messages import Began, Progress
 from tfthroughput._exec.sender import Chunk, ElementSender
-from tfthroughput._speculate.controller import Controller, Forwarded, Limits
+from tfthroughput._speculate.controller import Controller, Forwarded
 from tfthroughput._speculate.job import SourceJob
-from tfthroughput._speculate.messages import End, HasDrawn, Notice, Proposal, Release
+from tfthroughput._speculate.messages import End, HasDrawn, Limits, Notice, Proposal, Release
 from tfthroughput._speculate.notes import GrowingLists
 from tfthroughput._speculate.runtime import runtime
 from tfthroughput._speculate.shards import SeededShards

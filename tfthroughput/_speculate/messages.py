@@ -11,6 +11,31 @@ from tfthroughput._state.scratch import Accesses
 
 
 @dataclass(frozen=True)
+class Limits:
+    """Which elements a run of the source must deliver, and how it may go about it.
+
+    Attributes:
+        skip: Elements, of all hosts together, that come before the first to deliver.
+        share: (host, hosts): deliver only this host's elements.
+        may_jump: Whether only the cursor need run for elements that are not delivered.
+        may_start_jumping: Whether `may_jump` may be set, once workers have done well.
+        serial_from: The first iteration that may not go to workers.
+        is_proven: Whether workers have done well before, so that no warm-up is needed.
+        is_retry: Whether the last leader died.
+        scratch: Whether scratch attributes are "tracked", "unknown" so far, or there are "none".
+    """
+
+    skip: int = 0
+    share: tuple[int, int] = (0, 1)
+    may_jump: bool = False
+    may_start_jumping: bool = False
+    serial_from: int | None = None
+    is_proven: bool = False
+    is_retry: bool = False
+    scratch: str = "unknown"
+
+
+@dataclass(frozen=True)
 class Evidence:
     """The details of a worker's result: what it saw, for the leader to compare with its own state.
 

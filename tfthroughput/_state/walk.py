@@ -14,9 +14,6 @@ import enum
 import functools
 import gc
 import inspect
-import io
-import logging
-import mmap
 import random
 import sys
 import types
@@ -29,7 +26,7 @@ from xxhash import xxh3_128_digest
 
 from tfthroughput._core.seeding import SHARED, is_generator, random_state, state_digest
 from tfthroughput._rewrite.text import nested_code
-from tfthroughput._state import handles, large, scratch, settings, tables
+from tfthroughput._state import handles, large, opaque, scratch, settings, tables
 from tfthroughput._state.code import (
     MISSING,
     Slot,
@@ -39,15 +36,11 @@ from tfthroughput._state.code import (
     names_in,
 )
 from tfthroughput._state.kinds import (
-    LOCKS,
     function_of,
     image_iterator_methods,
     is_cpu_tensor,
     is_image_iterator,
-    is_read_only_hdf5,
     is_rereadable,
-    is_standard_stream,
-    package_of,
 )
 from tfthroughput._state.large import offset_in
 from tfthroughput._util.usercode import is_library
@@ -60,16 +53,6 @@ warnings.filterwarnings("ignore", "Pickle, copy, and deepcopy support", Deprecat
 
 class Uncheckable(Exception):
     """Something reachable has state that cannot be read."""
-
-
-def _is_plain_handle(value: Any) -> bool:
-    return is_read_only_hdf5(value) or (
-        handles.is_handle(value) and not handles.has_position(value)
-    )
-
-
-def _is_unset(value: Any) -> bool:
-    return value is None or _is_plain_handle(value)
 
 
 def _is_editable(value: Any) -> bool:
@@ -206,7 +189,7 @@ class Walk:
             self._waiting.append((label, slot.get()))
 
     def _visit(self, value: Any, name: str = "") -> None:
-        if not self._sees_handles and _is_plain_handle(value):
+        if not self._sees_handles and opaque.is_unset_or_open(value):
             value = None
         kind, parts = type(value), self._parts
         if kind in large.ATOMS:
@@ -282,7 +265,13 @@ class Walk:
             if self._depth != "outline":
                 data = large.raw_bytes(value.detach().numpy())
                 self._parts += [tuple(value.shape), str(value.dtype), xxh3_128_digest(data)]  # type: ignore[arg-type]
-        elif not self._exempt(value):
+        elif self._depth == "outline" and is_rereadable(value):
+            return
+        elif summary := opaque.summary_of(value):
+            self._parts += summary.facts
+            for part in summary.parts:
+                self._visit(part)
+        else:
             self._instance(value)
 
     def _table(self, value: Any) -> bytes | None:
@@ -436,44 +425,6 @@ class Walk:
             if hasattr(type(value), "__next__") and id(value) not in held:
                 self._visit(value)  # The iterator of a `for` loop.
 
-    def _exempt(self, value: Any) -> bool:
-        if self._depth == "outline" and is_rereadable(value):
-            return True
-        if isinstance(value, (*LOCKS, logging.Logger, logging.LoggerAdapter, io.IOBase)):
-            is_file = isinstance(value, io.IOBase) and (
-                not isinstance(value, io.BytesIO | io.StringIO) or value.closed
-            )
-            if is_file and not is_standard_stream(value):
-                self._parts.append(self._offset(value))
-            return is_file or not isinstance(value, io.IOBase)
-        if isinstance(value, types.BuiltinFunctionType):
-            self._parts.append(value.__name__)
-            self._visit(value.__self__)
-        elif handles.is_handle(value):
-            self._parts += handles.fingerprint(value)
-        elif is_read_only_hdf5(value):
-            self._parts += [value.file.filename, value.name]
-        elif hasattr(type(value), "cache_info") and hasattr(value, "__wrapped__"):
-            self._visit(value.__wrapped__)
-        elif isinstance(value, mmap.mmap):
-            self._parts.append(value.tell())
-        elif package_of(value) == "_csv":
-            self._visit([part for part in gc.get_referents(value) if hasattr(part, "__next__")])
-        else:
-            is_function = isinstance(value, np.ufunc | types.CodeType | types.MethodDescriptorType)
-            return is_function or package_of(value) in ("tqdm", "typing", "numba")
-        return True
-
-    def _offset(self, file: Any) -> object:
-        try:
-            if file.closed:
-                return None
-            if file.writable():
-                raise OSError
-            return str(getattr(file, "name", "")), file.tell()
-        except (OSError, ValueError):
-            raise Uncheckable(f"`{self._label}` holds a file whose state cannot be read") from None
-
     def _instance(self, value: Any) -> None:
         kind: Any = type(value)
         self._class(kind, is_called=False)
@@ -484,7 +435,7 @@ class Walk:
             for name in copyreg._slotnames(kind):  # type: ignore[attr-defined]
                 attributes[name] = getattr(value, name, MISSING)
             for name in sorted(attributes.keys() - self._ignored):
-                if not self._sees_handles and _is_unset(attributes[name]):
+                if not self._sees_handles and opaque.is_unset_or_open(attributes[name]):
                     continue
                 if value is self._top and self._label.count(".") < 2:
                     self._waiting.append((f"{self._label}.{name}", attributes[name]))

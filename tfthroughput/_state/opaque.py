@@ -1,0 +1,63 @@
+"""The objects that a walk does not look into, and what stands for each in a fingerprint."""
+
+import gc
+import io
+import logging
+import mmap
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfthroughput._state import handles
+from tfthroughput._state.kinds import LOCKS, is_read_only_hdf5, is_standard_stream, package_of
+
+
+class Summary(NamedTuple):
+    """Plain values to fingerprint, and objects to go on to."""
+
+    facts: tuple[Any, ...] = ()
+    parts: tuple[Any, ...] = ()
+
+
+def _offset(file: Any) -> object:
+    try:
+        if file.closed:
+            return None
+        if file.writable():
+            raise OSError
+        return str(getattr(file, "name", "")), file.tell()
+    except (OSError, ValueError):
+        raise handles.NotReopenable("a file whose state cannot be read") from None
+
+
+def summary_of(value: Any) -> Summary | None:
+    """None for an object that must be looked into. Raises `NotReopenable`."""
+    if isinstance(value, (*LOCKS, logging.Logger, logging.LoggerAdapter)):
+        return Summary()
+    if isinstance(value, io.IOBase):
+        if isinstance(value, io.BytesIO | io.StringIO) and not value.closed:
+            return None
+        return Summary() if is_standard_stream(value) else Summary((_offset(value),))
+    if isinstance(value, types.BuiltinFunctionType):
+        return Summary((value.__name__,), (value.__self__,))
+    if handles.is_handle(value):
+        return Summary(handles.fingerprint(value))
+    if is_read_only_hdf5(value):
+        return Summary((value.file.filename, value.name))
+    if hasattr(type(value), "cache_info") and hasattr(value, "__wrapped__"):
+        return Summary((), (value.__wrapped__,))
+    if isinstance(value, mmap.mmap):
+        return Summary((value.tell(),))
+    if package_of(value) == "_csv":
+        return Summary(
+            (), ([part for part in gc.get_referents(value) if hasattr(part, "__next__")],)
+        )
+    is_function = isinstance(value, np.ufunc | types.CodeType | types.MethodDescriptorType)
+    return Summary() if is_function or package_of(value) in ("tqdm", "typing", "numba") else None
+
+
+def is_unset_or_open(value: Any) -> bool:
+    """Whether this is None, or a handle that has no position."""
+    is_plain = handles.is_handle(value) and not handles.has_position(value)
+    return value is None or is_plain or is_read_only_hdf5(value)
