@@ -78,7 +78,7 @@ def status(loader):
     return loader._epochs.pipeline.status().reuse
 
 
-@pytest.mark.filterwarnings("ignore:An endless generator starts")
+@pytest.mark.filterwarnings("ignore:.*starts from its beginning")
 @pytest.mark.parametrize("way", WAYS)
 def test_batches_are_those_of_the_same_seed_without_reuse(way, photos):
     results = []

@@ -34,7 +34,7 @@ class Instrumenter:
         self.program = Program()
         self._split: dict[CodeKey, list[ast.stmt]] = {}
         self._texts: dict[CodeKey, Text | None] = {}
-        self._patches: dict[CodeKey, CodeType] = {}
+        self._patches: dict[tuple[CodeKey, CodeType], CodeType] = {}  # By original and split.
         self._shadowed: frozenset[str] = frozenset()
 
     def note_split(self, text: Text, body: list[ast.stmt]) -> CodeType:
@@ -52,13 +52,16 @@ class Instrumenter:
         own = [f for f in functions if not is_library(f.__globals__.get("__name__"))]
         self._shadowed |= UNREPORTED & {name for f in own for name in f.__globals__}
         codes = {key_of(c): c for f in [*own, *loops.values()] for c in nested_code(f.__code__)}
-        new = {key: _readable(code) for key, code in codes.items() if key not in self._texts}
-        self._texts |= new
-        for key, text in new.items():
-            if text:
-                body = self._split[key] if key in split else text.body()
-                self._patches[key] = self._instrumented(text, body, split.get(key, text.code))
-        return {**split, **self._patches}
+        self._texts |= {key: _readable(c) for key, c in codes.items() if key not in self._texts}
+        patches = dict(split)
+        for key, code in codes.items():
+            if text := self._texts[key]:
+                plain = split.get(key, code)
+                if (key, plain) not in self._patches:
+                    body = self._split[key] if key in split else text.body()
+                    self._patches[key, plain] = self._instrumented(text, body, plain)
+                patches[key] = self._patches[key, plain]
+        return patches
 
     def _instrumented(self, text: Text, body: list[ast.stmt], plain: CodeType) -> CodeType:
         """Falls back to `plain`, which has no mark, so that calls of it are never skipped."""

@@ -198,7 +198,7 @@ class _Decoder:
 
         image = self._noted(Image.new(mode, (size[0], size[1])))
         image.info = self.value(info)
-        image.frombytes(self._take(length))
+        image.frombytes(bytes(self._take(length)))  # Pillow 10 takes no view.
         if colours is not None:
             image.putpalette(colours)
         return image
