@@ -69,6 +69,7 @@ def scalars_stages(page):
 def time_tab(browser, url, run, tab, stages, by_click):
     """Seconds to each stage of opening a tab."""
     page = browser.new_page(viewport={"width": 1400, "height": 1000})
+    page.set_default_timeout(120_000)
     button = f".plugin-name[data-plugin-id='{tab}']"
     view = fragment(run).removeprefix("#tfthroughput") + f"&regexInput={run}"
     if by_click:
