@@ -87,6 +87,7 @@ class Loop:
         source: What is known of the source before it has been watched.
         runs_to_the_end: Whether a pass lasts until the source ends, for want of a number of steps.
         has_length: Whether the source says how many batches it has.
+        waits_in_script: Whether the source is the script itself, which `wait_for` cannot call.
         split: Whether the fetches can be seen. If not, only the length of a step is known.
         graph_fetches: If the model's call fetches from inside a graph, gives its latest fetches.
         most_backlog: How many calls may wait for `catch_up`.
@@ -104,6 +105,7 @@ class Loop:
         self.stages = StageProfile()
         self.source = Source()
         self.runs_to_the_end = self.has_length = False
+        self.waits_in_script = False
         self.split = True
         self.graph_fetches: Callable[[], Sequence[GraphFetch]] | None = None
         self.most_backlog = 256

@@ -95,6 +95,7 @@ class Sampler:
                 self._anchor,
                 profile.feed_threads(),
                 in_graph=loop.graph_fetches is not None,
+                in_script=loop.waits_in_script and loop.clock.phase == WAIT,
                 states=exact,
             )
             loop.memory_bytes = self._memory.read()

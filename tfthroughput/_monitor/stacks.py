@@ -189,6 +189,7 @@ class Stacks:
         sources: Collection[int],
         *,
         in_graph: bool,
+        in_script: bool,
         states: bool,
     ) -> Look:
         """Looks once.
@@ -198,6 +199,7 @@ class Stacks:
             anchor: A frame to look for in its stack.
             sources: Threads that are known to run the source.
             in_graph: Whether the fetches are made inside the model's graph.
+            in_script: Whether all that the training thread does now is the source's work.
             states: Whether to find out which threads want a core.
         """
         tops, clocks = _threads()
@@ -218,7 +220,10 @@ class Stacks:
             for ident, stack in stacks.items()
             if stack.feeds or ident in sources or stack.mapped in self._mapped
         }
-        if self._fetch in codes and (stack := _read(own[: codes.index(self._fetch)])).line:
+        in_source = own if in_script else []
+        if self._fetch in codes:
+            in_source = own[: codes.index(self._fetch)]
+        if (stack := _read(in_source)).line:
             found[trainer] = stack
         if states and any(stack.blocked for stack in found.values()):
             # The source waits for threads of its own: those that are seen to work meanwhile.

@@ -12,7 +12,7 @@ from tfthroughput import __version__
 from tfthroughput._util.requirements import MissingPackage, needed_by
 from tfthroughput.cli import output
 
-_RUN_USAGE = """tfthroughput run [--json] [--log-dir DIR] SCRIPT.py [ARGS ...]
+_RUN_USAGE = """tfthroughput run [--json] [--fix] [--log-dir DIR] SCRIPT.py [ARGS ...]
        tfthroughput run [--json] -- COMMAND [ARGS ...]"""
 
 
@@ -81,6 +81,9 @@ def _parser() -> argparse.ArgumentParser:
         _RUN_USAGE,
     )
     run.add_argument("--log-dir", type=Path, metavar="DIR", help="where to write a script's logs")
+    run.add_argument(
+        "--fix", action="store_true", help="convert or tune the data that a script gives to fit()"
+    )
 
     report = add(
         "report",
@@ -130,7 +133,9 @@ def _run(options: argparse.Namespace, program: list[str]) -> int:
         with _requirements("run"):
             from tfthroughput.cli.script import run_script
 
-        return run_script(program, options.log_dir, options.json)
+        return run_script(program, options.log_dir, options.json, options.fix)
+    if options.fix:
+        raise output.CommandError("--fix is for scripts: tfthroughput run --fix SCRIPT.py")
     if options.log_dir:
         raise output.CommandError(
             "--log-dir is for scripts. To keep a command's figures, use --json."

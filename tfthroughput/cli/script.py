@@ -6,16 +6,12 @@ threads by setting variables first.
 """
 
 import builtins
-import contextvars
-import functools
-import importlib
-import inspect
 import os
+import re
 import sys
 import time
 import types
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -23,77 +19,8 @@ from typing import Any
 import wrapt
 
 from tfthroughput.cli import output
-
-_KEPT_REPORTS = 100
-_inside_fit = contextvars.ContextVar("inside_fit", default=False)
-
-
-class _Fits:
-    """Adds a monitor to each call of `fit`, and keeps the last reports."""
-
-    def __init__(self, log_dir: Path) -> None:
-        self.log_dir = log_dir
-        self.count = 0
-        self.logged = False
-        self.reports: deque[Any] = deque(maxlen=_KEPT_REPORTS)
-
-    def patch(self, keras: Any) -> None:
-        models = [keras.Model]
-        # After `disable_eager_execution()`, Keras 2 gives its models another base class.
-        if graph_mode := sys.modules.get(f"{keras.__name__}.src.engine.training_v1"):
-            models.append(graph_mode.Model)
-        for model in models:
-            model.fit = self._monitored(model.fit, keras)
-
-    def _monitored(self, fit: Callable[..., Any], keras: Any) -> Callable[..., Any]:
-        position = list(inspect.signature(fit).parameters).index("callbacks")
-
-        @functools.wraps(fit)
-        def monitored_fit(*args: Any, **kwargs: Any) -> Any:
-            if _inside_fit.get():
-                return fit(*args, **kwargs)
-            positional = len(args) > position
-            given = args[position] if positional else kwargs.get("callbacks")
-            callbacks, monitor = self._with_monitor(given, args[0], keras)
-            if positional:
-                args = (*args[:position], callbacks, *args[position + 1 :])
-            else:
-                kwargs["callbacks"] = callbacks
-            token = _inside_fit.set(True)
-            try:
-                return fit(*args, **kwargs)
-            finally:
-                _inside_fit.reset(token)
-                self.count += 1
-                if monitor.report is not None:
-                    self.reports.append(monitor.report)
-
-        return monitored_fit
-
-    def _with_monitor(self, given: Any, model: Any, keras: Any) -> tuple[Any, Any]:
-        """New callbacks, so that the script's own list stays as it is, and their monitor."""
-        monitor_class = importlib.import_module("tfthroughput").ThroughputMonitor
-        is_container = isinstance(given, keras.callbacks.CallbackList)
-        callbacks = _flatten(given.callbacks if is_container else given)
-        for callback in callbacks:
-            if isinstance(callback, monitor_class):
-                return given, callback
-        self.logged = True
-        monitor = monitor_class(log_dir=self.log_dir)
-        callbacks.append(monitor)
-        if is_container:
-            params = getattr(given, "params", None) or {}
-            return type(given)(callbacks, model=model, **params), monitor
-        return callbacks, monitor
-
-
-def _flatten(callbacks: Any) -> list[Any]:
-    """Keras takes one callback, or any nest of them."""
-    if isinstance(callbacks, dict):
-        callbacks = [callbacks[key] for key in sorted(callbacks)]
-    if isinstance(callbacks, list | tuple):
-        return [callback for part in callbacks for callback in _flatten(part)]
-    return [] if callbacks is None else [callbacks]
+from tfthroughput.cli.fix import REMOVED_ARGUMENTS
+from tfthroughput.cli.keras_patches import REMOVED_METHODS, KerasPatches
 
 
 def _read(script: str) -> bytes:
@@ -125,6 +52,18 @@ def _become(script: str, arguments: Sequence[str]) -> types.ModuleType:
     return module
 
 
+def _removed_from_keras(error: BaseException) -> str | None:
+    """The edit for an error that comes from running a script for Keras 2 on Keras 3."""
+    if isinstance(error, AttributeError) and error.name in REMOVED_METHODS:
+        new = error.name.removesuffix("_generator")
+        return f"Keras 3 has no {error.name}(): call {new}(), which takes a generator too."
+    pattern = r"\b(fit|evaluate|predict)\(\) got an unexpected keyword argument '(\w+)'"
+    found = re.search(pattern, str(error)) if isinstance(error, TypeError) else None
+    if found and found[2] in REMOVED_ARGUMENTS:
+        return f"Keras 3's {found[1]}() has no {found[2]}=: drop it, and use to_tf_dataset()."
+    return None
+
+
 def _start_tracebacks_at_the_script() -> None:
     usual = sys.excepthook
 
@@ -135,15 +74,22 @@ def _start_tracebacks_at_the_script() -> None:
         if frame:
             trace = frame.tb_next
         usual(kind, error.with_traceback(trace), trace)
+        if hint := _removed_from_keras(error):
+            text = f"{hint} Or run the script unedited with `tfthroughput run --fix`."
+            output.say(f"\ntfthroughput: {text}", sys.stderr)
 
     sys.excepthook = show
 
 
-def run_script(program: Sequence[str], log_dir: Path | None, as_json: bool) -> int:
+def run_script(
+    program: Sequence[str], log_dir: Path | None, as_json: bool, fix: bool = False
+) -> int:
     script, *arguments = program
     source = _read(script)
     default = Path("logs", f"{Path(script).stem}-{time.strftime('%Y%m%d-%H%M%S')}")
-    fits = _Fits((log_dir or default).absolute())  # The script may change its directory.
+    fits = KerasPatches(
+        (log_dir or default).absolute(), fix=fix
+    )  # The script may change directory.
     for name in ("keras", "tf_keras"):
         wrapt.register_post_import_hook(fits.patch, name)
     module, owner = _become(script, arguments), os.getpid()
@@ -162,7 +108,8 @@ def run_script(program: Sequence[str], log_dir: Path | None, as_json: bool) -> i
     return output.OK
 
 
-def _conclude(fits: _Fits, script: str, succeeded: bool, stream: Any) -> None:
+def _conclude(fits: KerasPatches, script: str, succeeded: bool, stream: Any) -> None:
+    fits.end_loop()
     if stream:
         reports = [report.to_dict() for report in fits.reports]
         log_dir = str(fits.log_dir) if fits.logged else None
@@ -174,8 +121,8 @@ def _conclude(fits: _Fits, script: str, succeeded: bool, stream: Any) -> None:
         )
     elif succeeded and not fits.count:
         output.say(
-            f"tfthroughput: {script} did not call Keras's fit() in this process, so nothing was "
-            "measured. Wrap a hand-written loop's data in tfthroughput.watch(), or watch from "
-            "outside with `tfthroughput run -- COMMAND`.",
+            f"tfthroughput: {script} did not call Keras's fit() or train_on_batch() in this "
+            "process, so nothing was measured. Wrap a hand-written loop's data in "
+            "tfthroughput.watch(), or watch from outside with `tfthroughput run -- COMMAND`.",
             sys.__stderr__,
         )

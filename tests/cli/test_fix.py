@@ -1,0 +1,116 @@
+"""`tfthroughput run --fix`, and what `run` does for scripts that were written for Keras 2.
+
+The patches are applied to a subclass of Keras's `Model`, in this process, to save on interpreters.
+"""
+
+import itertools
+import time
+import types
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.cli import sources
+from tests.cli.helpers import tfthroughput
+from tfthroughput.cli import keras_patches
+from tfthroughput.cli.keras_patches import KerasPatches
+from tfthroughput.cli.script import _removed_from_keras
+
+
+def patched(folder, *, fix):
+    """The patches, a model that has them, and the numbers of the batches that it has seen."""
+    seen = []
+
+    class Model(keras.Model):
+        def build(self, shape):
+            self.scale = self.add_weight(())
+
+        def call(self, x):
+            tf.numpy_function(lambda x: seen.append(int(x[0, 0])), [x], [])
+            return self.scale * x
+
+    patches = KerasPatches(folder, fix=fix)
+    names = {
+        "callbacks": keras.callbacks,
+        "utils": types.SimpleNamespace(Sequence=sources.Numbered),
+        "__name__": "copy",
+    }
+    patches.patch(types.SimpleNamespace(Model=Model, **names))
+    model = Model()
+    model.build(None)
+    model.compile(keras.optimizers.SGD(0.0), "mse", jit_compile=False)
+    return patches, model, seen
+
+
+def test_a_generator_goes_on_from_one_call_to_the_next(tmp_path, capsys):
+    patches, model, seen = patched(tmp_path, fix=True)
+    batches = sources.numbered()
+    model.fit(batches, steps_per_epoch=5, epochs=2, workers=4, use_multiprocessing=True, verbose=0)
+    model.fit_generator(batches, 3, 1, 0, max_queue_size=9)
+    model.evaluate(batches, steps=2, workers=2, verbose=0)
+    assert seen == list(range(15))
+    assert patches.reports[0].converter["strategy"] in ("rewritten", "serial")
+    said = capsys.readouterr().err
+    assert said.count("the training data (numbered) now goes through to_tf_dataset()") == 1
+    assert "Keras 3 has no workers=, use_multiprocessing=" in said
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_pydataset_is_shuffled_if_keras_would_shuffle_it(tmp_path, shuffle):
+    patches, model, seen = patched(tmp_path, fix=True)
+    data = sources.Numbered()
+    model.fit(data, epochs=2, shuffle=shuffle, verbose=0)
+    first, second = seen[:16], seen[16:]
+    assert (sorted(first), sorted(second)) == (list(range(16)), list(range(100, 116)))
+    assert (first != sorted(first), [n + 100 for n in first] != second) == (shuffle, shuffle)
+    assert patches.reports[0].converter is not None
+
+
+def test_a_dataset_is_tuned_and_arrays_are_left(tmp_path, capsys):
+    def costly(n):
+        x = tf.fill([1, 1], tf.cast(n, "float32") + tf.sort(tf.zeros(30_000))[0])
+        return x, x
+
+    _, model, seen = patched(tmp_path, fix=True)
+    arrays = (np.full((1, 1), 9.0), np.ones((1, 1)))
+    model.fit(tf.data.Dataset.range(4).map(costly), validation_data=arrays, verbose=0)
+    assert seen == [0, 1, 2, 3, 9]
+    said = "".join(capsys.readouterr())
+    assert "now has num_parallel_calls=AUTOTUNE" in said
+    assert "the validation data (tuple) is left as it is" in said
+
+
+def test_a_loop_over_train_on_batch_is_measured(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(keras_patches, "_MANY_PREDICTS", 3)
+    patches, model, _ = patched(tmp_path, fix=False)
+    for x, y in itertools.islice(sources.numbered(), 6):
+        time.sleep(0.02)  # Loading.
+        model.predict(x, verbose=0)
+        model.train_on_batch(x, y)
+    patches.end_loop()
+    [report] = patches.reports
+    assert (report.mode, report.steps) == ("watch", 6)
+    assert report.data_wait_fraction * report.step_ms >= 19
+    assert capsys.readouterr().err.count("[predict-in-a-loop] test_fix.py:") == 1
+
+
+def test_what_keras_3_has_removed_is_explained(tmp_path):
+    _, model, _ = patched(tmp_path, fix=False)
+    with pytest.raises(AttributeError) as missing:
+        model.fit_generator(sources.numbered())
+    with pytest.raises(TypeError) as refused:
+        model.fit(sources.numbered(), workers=2)
+    assert "call fit()" in _removed_from_keras(missing.value)
+    assert "has no workers=" in _removed_from_keras(refused.value)
+    assert _removed_from_keras(TypeError("other")) is None
+
+
+def test_the_hint_follows_the_traceback_and_fix_is_for_scripts(tmp_path):
+    (script := tmp_path / "train.py").write_text("object().fit_generator()")
+    done = tfthroughput("run", script, cwd=tmp_path)
+    assert done.returncode == 1
+    assert done.stderr.endswith("unedited with `tfthroughput run --fix`.\n")
+    done = tfthroughput("run", "--fix", "--", "true")
+    assert (done.returncode, "--fix is for scripts" in done.stderr) == (2, True)

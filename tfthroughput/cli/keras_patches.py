@@ -1,0 +1,190 @@
+"""What `tfthroughput run` adds to Keras's `Model`: the monitor, and with `--fix` faster data."""
+
+import contextlib
+import contextvars
+import functools
+import importlib
+import inspect
+import sys
+from collections import Counter, deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tfthroughput._util import usercode
+from tfthroughput.cli import output
+from tfthroughput.cli.fix import Fixer
+
+REMOVED_METHODS = ("fit_generator", "evaluate_generator", "predict_generator")
+# The order of Keras 2's arguments, which scripts pass by position.
+_FIT_GENERATOR_ARGUMENTS = (
+    "x steps_per_epoch epochs verbose callbacks validation_data validation_steps validation_freq "
+    "class_weight max_queue_size workers use_multiprocessing shuffle initial_epoch"
+)
+_OTHER_GENERATOR_ARGUMENTS = "x steps callbacks max_queue_size workers use_multiprocessing verbose"
+_KEPT_REPORTS = 100
+_MANY_PREDICTS = 20
+_inside_fit = contextvars.ContextVar("inside_fit", default=False)
+
+Method = Callable[..., Any]
+
+
+def _flatten(callbacks: Any) -> list[Any]:
+    """Keras takes one callback, or any nest of them."""
+    if isinstance(callbacks, dict):
+        callbacks = [callbacks[key] for key in sorted(callbacks)]
+    if isinstance(callbacks, list | tuple):
+        return [callback for part in callbacks for callback in _flatten(part)]
+    return [] if callbacks is None else [callbacks]
+
+
+def _by_name(method: Method, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """The arguments after `self`, all by name. None if Keras will refuse them."""
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    names = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+    given = dict(zip(names, args, strict=False))
+    return None if len(args) > len(names) or given.keys() & kwargs.keys() else given | kwargs
+
+
+def _old_method(name: str) -> Method:
+    """`fit_generator` or one of its kin, as a call of the method that took its place."""
+    order = _FIT_GENERATOR_ARGUMENTS if name == "fit_generator" else _OTHER_GENERATOR_ARGUMENTS
+
+    def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if "generator" in kwargs:
+            kwargs["x"] = kwargs.pop("generator")
+        given = dict(zip(order.split(), args, strict=False))
+        return getattr(model, name.removesuffix("_generator"))(**given, **kwargs)
+
+    return method
+
+
+def _is_one_sample(x: Any) -> bool:
+    first = x[0] if isinstance(x, list | tuple) and x else x
+    return tuple(getattr(first, "shape", None) or ())[:1] == (1,)
+
+
+class KerasPatches:
+    """Patches Keras for one script, and keeps the last reports.
+
+    Attributes:
+        count: How many calls of `fit`, and loops over `train_on_batch`, there have been.
+        logged: Whether any has been logged to `log_dir`.
+    """
+
+    def __init__(self, log_dir: Path, *, fix: bool) -> None:
+        self.log_dir = log_dir
+        self.count = 0
+        self.logged = False
+        self.reports: deque[Any] = deque(maxlen=_KEPT_REPORTS)
+        self._fixer = Fixer() if fix else None
+        self._batch_calls: Any = None
+        self._predicts: Counter[tuple[str, int] | None] = Counter()
+
+    def patch(self, keras: Any) -> None:
+        models = [keras.Model]
+        # After `disable_eager_execution()`, Keras 2 gives its models another base class.
+        if graph_mode := sys.modules.get(f"{keras.__name__}.src.engine.training_v1"):
+            models.append(graph_mode.Model)
+        for model in models:
+            model.fit = self._monitored(model.fit, keras, may_fix=model is keras.Model)
+            model.train_on_batch = self._timed_step(model.train_on_batch)
+            for name in ("evaluate", "predict", "test_on_batch", "predict_on_batch"):
+                setattr(model, name, self._other_call(getattr(model, name), name))
+        for name in REMOVED_METHODS if self._fixer else ():
+            if not hasattr(keras.Model, name):
+                setattr(keras.Model, name, _old_method(name))
+
+    def end_loop(self) -> None:
+        """Ends the measurement of a loop over `train_on_batch`, if there is one."""
+        calls, self._batch_calls = self._batch_calls, None
+        if calls and (report := calls.close()):
+            self.reports.append(report)
+
+    def _monitored(self, fit: Method, keras: Any, *, may_fix: bool) -> Method:
+        @functools.wraps(fit)
+        def monitored_fit(model: Any, *args: Any, **kwargs: Any) -> Any:
+            if _inside_fit.get() or (given := _by_name(fit, args, kwargs)) is None:
+                return fit(model, *args, **kwargs)
+            self.end_loop()
+            if self._fixer and may_fix:
+                self._fix(self._fixer, fit, given, keras)
+            given["callbacks"], monitor = self._with_monitor(given.get("callbacks"), model, keras)
+            token = _inside_fit.set(True)
+            try:
+                return fit(model, **given)
+            finally:
+                _inside_fit.reset(token)
+                self.count += 1
+                if monitor.report is not None:
+                    self.reports.append(monitor.report)
+
+        return monitored_fit
+
+    @staticmethod
+    def _fix(fixer: Fixer, fit: Method, given: dict[str, Any], keras: Any) -> None:
+        fixer.drop_removed_arguments(fit, given)
+        plain, shuffle = given.get("x"), bool(given.get("shuffle", True))
+        given["x"] = fixer.fixed(plain, "training data", keras, shuffle=shuffle)
+        if given["x"] is not plain:
+            given["shuffle"] = False  # Keras would warn that it cannot shuffle a dataset.
+        if (validation := given.get("validation_data")) is not None:
+            given["validation_data"] = fixer.fixed(
+                validation, "validation data", keras, shuffle=False
+            )
+
+    def _with_monitor(self, given: Any, model: Any, keras: Any) -> tuple[Any, Any]:
+        """New callbacks, so that the script's own list stays as it is, and their monitor."""
+        monitor_class = importlib.import_module("tfthroughput").ThroughputMonitor
+        is_container = isinstance(given, keras.callbacks.CallbackList)
+        callbacks = _flatten(given.callbacks if is_container else given)
+        for callback in callbacks:
+            if isinstance(callback, monitor_class):
+                return given, callback
+        self.logged = True
+        monitor = monitor_class(log_dir=self.log_dir)
+        callbacks.append(monitor)
+        if is_container:
+            params = getattr(given, "params", None) or {}
+            return type(given)(callbacks, model=model, **params), monitor
+        return callbacks, monitor
+
+    def _timed_step(self, train_on_batch: Method) -> Method:
+        @functools.wraps(train_on_batch)
+        def timed(model: Any, *args: Any, **kwargs: Any) -> Any:
+            if _inside_fit.get():
+                return train_on_batch(model, *args, **kwargs)
+            if self._batch_calls is None:
+                from tfthroughput._monitor.batch_calls import BatchCalls
+
+                text = "measuring train_on_batch(). The time between its calls counts as data wait."
+                output.say(f"tfthroughput: {text}", sys.stderr)
+                self._batch_calls, self.logged = BatchCalls(self.log_dir), True
+                self.count += 1
+            with self._batch_calls.call((*args, *kwargs.values())):
+                return train_on_batch(model, *args, **kwargs)
+
+        return timed
+
+    def _other_call(self, method: Method, name: str) -> Method:
+        @functools.wraps(method)
+        def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._fixer:
+                self._fixer.drop_removed_arguments(method, kwargs)
+                args = tuple(map(self._fixer.known, args))
+                kwargs = {key: self._fixer.known(value) for key, value in kwargs.items()}
+            if name == "predict" and _is_one_sample(args[0] if args else kwargs.get("x")):
+                self._count_predict()
+            with self._batch_calls.call() if self._batch_calls else contextlib.nullcontext():
+                return method(model, *args, **kwargs)
+
+        return call
+
+    def _count_predict(self) -> None:
+        self._predicts[line := usercode.user_line(sys._getframe())] += 1
+        if line and self._predicts[line] == _MANY_PREDICTS:
+            from tfthroughput._diagnosis.circumstances import PREDICT_FIX
+
+            where = usercode.place(*line)
+            text = f"[predict-in-a-loop] {where} calls predict() for one sample at a time."
+            output.say(f"\ntfthroughput: {text} {PREDICT_FIX}", sys.stderr)
