@@ -169,3 +169,9 @@ def test_a_whole_predict_is_not_told_to_run_for_longer():
     judged = report(mode="predict", steps=3, times=times(2), warmup_s=0.1, is_finished=True)
     assert judged.summary == "predict() took 172 ms for 3 steps."
     assert judged.next_step.startswith("Nothing.")
+
+
+def test_workers_that_are_kept_from_the_cores_are_not_called_idle():
+    source = replace(SLOW_SOURCE, converter=replace(CONVERTED, busy_fraction=0.1))
+    judged = report(times=WAITING, source=source, other_cores=7.5, free_cores=2.0)
+    assert judged.next_step.startswith("Other programs hold the cores")

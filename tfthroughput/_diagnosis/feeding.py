@@ -63,6 +63,8 @@ def _for_converted(run: Measurements, converter: Converter, limits: Thresholds) 
     source = run.source
     if converter.strategy == "serial":
         return " ".join(converter.reason.split()) or "The source runs in one piece."
+    if run.free_cores is not None and run.free_cores < min(run.cores, converter.workers) / 2:
+        return "Other programs hold the cores that the workers need. Stop them, or wait for them."
     if converter.busy_fraction is not None and converter.busy_fraction < 0.5:
         return (
             "The workers are mostly idle, so more would not help. Use longer passes, or see "
