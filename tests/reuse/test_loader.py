@@ -101,6 +101,19 @@ def test_a_setting_or_a_function_that_changes_between_epochs_is_seen(photos):
         assert all(images.max() < 1 for images, _ in loader)
 
 
+def test_work_before_the_loop_is_reused_without_costing_the_workers(photos):
+    text = """
+        def source(paths):
+            side = len(slow(np.array(Image.open(paths[0])))) // 10
+            for path in paths * 3:
+                yield slow(np.array(Image.open(path).resize((side, side)))) + slow(random.random())
+    """
+    module = module_of(text)
+    with Loader(module.source(photos), workers=2, reuse=True) as loader:
+        assert len(list(loader)) == 18
+        assert loader._epochs.pipeline.status().strategy == "rewritten"
+
+
 def test_a_later_loader_starts_from_the_folder(photos, tmp_path):
     for is_later in (False, True):
         with Loader(module_of(SOURCES).Indexed(photos), reuse=tmp_path / "my store") as loader:

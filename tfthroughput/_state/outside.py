@@ -32,7 +32,13 @@ _ACTIONS = {
     "_thread.start_new_thread": "starts a thread",
     "_thread.start_joinable_thread": "starts a thread",
 }
-_INCIDENTAL = ("importlib.", "_frozen_importlib", "tqdm", "tfthroughput._core.shared_memory")
+_INCIDENTAL = (
+    "tfthroughput._reuse.counters",
+    "importlib.",
+    "_frozen_importlib",
+    "tqdm",
+    "tfthroughput._core.shared_memory",
+)
 _NEWLINES = (None, "", "\n", "\r", "\r\n")
 tracks_offsets = False  # Set in a worker process while scratch state is tracked.
 _WRITING = os.O_WRONLY | os.O_RDWR
