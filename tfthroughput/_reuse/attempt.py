@@ -79,6 +79,7 @@ class _Keys:
                 break
             digest = self.at[number] = xxh3_128_digest(digest + self.inputs[-1])
             scope.variables.update(dict.fromkeys(step.binds, UNKNOWN))
+        self.bytes = sum(value.nbytes for value in key.objects if isinstance(value, np.ndarray))
 
 
 def _written_by(gap: Gap, key: Key, scope: Scope) -> list[Any]:
@@ -105,13 +106,15 @@ def _overlap(one: Any, other: Any) -> bool:
 
 def look_up(context: Context, site: Site, scope: Scope) -> "Hit | Recording | None":
     """Returns None if the steps are to run unobserved."""
+    if site.sits_out():
+        return None
     start = time.thread_time()
     name = site.chain.steps[site.first].opened
     if name and (opened := files.just_opened(scope.variables.get(name))):
         scope.variables[name] = opened
     keys = _Keys(context, site, scope, site.end)
     found = context.store.find(list(keys.at.values())) if keys.at else {}
-    site.note_try(bool(found), context.hits)
+    site.note_try(bool(found), context.hits, keys.bytes)
     if site.first + len(keys.at) < site.end:
         site.note_failure(site.first + len(keys.at))
     seen = [step for step, key in keys.at.items() if key in found]
@@ -253,13 +256,15 @@ class Recording(Trace):
                 return
             if not (self._is_wanted or self.files or gain > _LEAST_UNSEEN_GAIN_S):
                 return
-        again = _Keys(self._context, self.site, self._scope, number + 1)
-        if again.at.get(number) != self._keys.at[number]:
-            self.site.note_failure(number)  # It has changed its inputs.
-            return
         if gain > max(self._gains.values(), default=0.0) or self._expected:
             may_keep = (self._is_wanted or self.files) and self._context.store.has_room(size)
-            data = encoder.tobytes() if may_keep or self._expected else b""
+            data = b""
+            if may_keep or self._expected:
+                again = _Keys(self._context, self.site, self._scope, number + 1)
+                if again.at.get(number) != self._keys.at[number]:
+                    self.site.note_failure(number)  # It has changed its inputs.
+                    return
+                data = encoder.tobytes()
             self._best = number, Entry(data, self.seconds, list(self.files.items())), size
         self._gains[number] = gain
 
@@ -335,6 +340,12 @@ class Recording(Trace):
             counts.problem = MISMATCH
             site.turn_off()
             self._context.store.distrust(site.chain.name)
+        elif self._best and self._gains[self._target] < LEAST_GAIN_S:
+            # Only an import or a busy machine had made this sample look costly.
+            counts.checks -= 1
+            counts.misses -= 1
+            site.note_false_gain()
+            self._context.store.forget(self._keys.at[self._target])
         site.counter.publish()
 
 

@@ -14,6 +14,7 @@ _DATA_S_PER_BYTE, _OUTLINE_S_PER_BYTE = 1e-9, 3e-8  # The price of keeping and r
 _FIRST_CHECKS, _CHECK_EVERY = 2, 200
 _PATIENCE = 8
 _MOST_FILES = 100_000
+_LARGE_BYTES, _FREE_HASHED_BYTES = 1 << 20, 128 << 20
 _HITS_ELSEWHERE = 1000
 
 
@@ -45,6 +46,7 @@ class Site:
         self._first_checks: int | None = None
         self._hits_before: int | None = None
         self._has_repeated = False
+        self._hashed_bytes = self._skipped = 0
 
     def best_cut(self, last: int) -> int | None:
         cuts = {step: gain for step, gain in (self.gains or {}).items() if step <= last}
@@ -56,9 +58,21 @@ class Site:
     def exclude(self, step: int) -> None:
         self.end, self.gains = min(self.end, step), None
 
-    def note_try(self, has_repeated: bool, hits_elsewhere: int) -> None:
+    def sits_out(self) -> bool:
+        """Large arrays that have never repeated are likely augmented: only some are looked up."""
+        if self._has_repeated or self._files or self._hashed_bytes < _FREE_HASHED_BYTES:
+            return False
+        self._skipped += 1
+        return self._hashed_bytes > self._tries * _LARGE_BYTES and self._skipped % _PATIENCE > 0
+
+    def note_false_gain(self) -> None:
+        """What was found is not worth having, and the next find is to be checked too."""
+        self._found = 0
+
+    def note_try(self, has_repeated: bool, hits_elsewhere: int, hashed_bytes: int) -> None:
         """Gives up on inputs that never repeat while those of other sites do."""
         self._tries += 1
+        self._hashed_bytes += hashed_bytes
         self._has_repeated |= has_repeated
         self._hits_before = hits_elsewhere if self._hits_before is None else self._hits_before
         is_left_out = hits_elsewhere - self._hits_before > _HITS_ELSEWHERE

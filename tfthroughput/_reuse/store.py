@@ -137,6 +137,10 @@ class Store:
             )
         return True
 
+    def forget(self, key: bytes) -> None:
+        with self._lock:
+            self._db.execute("DELETE FROM entries WHERE key = ?", [key])
+
     def distrust(self, chain: str) -> None:
         """Drops a chain's results, and has every process of this run store no more of them."""
         with self._lock, self._db:
