@@ -1,6 +1,7 @@
 """The converter's own figures.
 
 python benchmarks/converter.py [fit] [guards] [start] [gap] [interrupt] [soak] [ray]
+    [resume] [tables]
 """
 
 import contextlib
@@ -20,7 +21,7 @@ import loader_workloads as workloads
 import numpy as np
 import psutil
 
-from tfthroughput import to_tf_dataset
+from tfthroughput import Loader, to_tf_dataset
 from tfthroughput.demo import photos
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -97,10 +98,10 @@ def guards():
     }.items():
         batches = iter(to_tf_dataset(_holding(make()), workers=1))
         _, starts, lengths, guards_s = np.array(list(itertools.islice(batches, 20, 120))).T
-        guarding, turn = (np.diff(times).mean() / lengths.mean() for times in (guards_s, starts))
+        guarding, whole = (np.diff(times).mean() / lengths.mean() for times in (guards_s, starts))
         private = max(m.rss - m.shared for m in (c.memory_info() for c in children())) / 2**20
         print(
-            f"guards, holding {name}: {guarding:.1%}; {turn - 1:.1%} in all; "
+            f"guards, holding {name}: {guarding:.1%}; {whole - 1:.1%} in all; "
             f"{private:.0f} MB private to a process"
         )
         del batches
@@ -135,6 +136,9 @@ def start():
                 f"{parallel_s:.2f} s, {memory:.0f} MB PSS a worker"
             )
             del batches
+            began = time.perf_counter()
+            next(iter(to_tf_dataset(sys.modules[f"with_{imports}"].batches(), workers=4)))
+            print(f"start, the same again as a later fold: {time.perf_counter() - began:.2f} s")
 
 
 def _short(index):
@@ -143,7 +147,7 @@ def _short(index):
 
 
 def gap():
-    """From the last batch of a pass to the first of the next, which includes a 5 ms load."""
+    """From the last batch of an epoch to the first of the next, which includes a 5 ms load."""
     data, gaps, last = to_tf_dataset(workloads.Indexed(_short, 30), workers=4), [], None
     for _ in range(12):
         times = [time.perf_counter() for _ in data]
@@ -219,6 +223,78 @@ def ray():
     print(f"ray: {measured:.1f} batches/s, {measured / 80:.0%} of the limit")
 
 
+def _sample(line):
+    time.sleep(0.001)
+    return np.random.rand(4)
+
+
+def _yolo_style(lines, size):
+    at = 0
+    while True:
+        rows = []
+        for _ in range(size):
+            if at == 0:
+                np.random.shuffle(lines)
+            rows.append(_sample(lines[at]))
+            at = (at + 1) % len(lines)
+        yield np.array(rows), np.zeros(size)
+
+
+def resume(count=100_000):
+    """Skipping batches of 32 samples that each sleep 1 ms (simulated), against loading them."""
+    lines = [f"{n}.jpg" for n in range(5000)]
+    loading_s = count / rate(_yolo_style(lines, 32), 2, 30)
+    began = time.perf_counter()
+    next(Loader(_yolo_style(lines, 32), seed=1, workers=2, start=count))
+    took_s = time.perf_counter() - began
+    print(f"resume: {took_s:.1f} s for {count:,} batches, {took_s / loading_s:.2%} of loading them")
+
+
+class _Annotated:
+    def __init__(self, count):
+        box = np.random.rand(count, 4).tolist()
+        self.notes = [{"id": n, "file": f"{n}.jpg", "box": box[n]} for n in range(count)]
+        self.order = np.arange(100)
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        first = self.order[index] * 1000
+        return np.array([note["box"] for note in self.notes[first : first + 8]])
+
+    def on_epoch_end(self):
+        np.random.shuffle(self.order)
+
+
+def tables():
+    """Later epochs of a 10 ms load (simulated) over about 120 MB of dicts, against plain Python."""
+    source = _Annotated(240_000)
+    plain_s = 100 / rate((source[n] for n in range(100)), 2, 98)
+    with Loader(source, workers=2) as loader:
+        times = []
+        for _ in range(5):
+            began = time.perf_counter()
+            for number, _ in enumerate(loader):
+                if number == 80 and len(times) == 1:
+                    private = sorted(child.memory_full_info().uss >> 20 for child in children())
+            times.append(time.perf_counter() - began)
+    ratio = statistics.median(times[2:]) / plain_s
+    print(f"tables: {ratio:.2f}x plain time; MB private to each child process: {private}")
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["fit", "guards", "start", "gap", "interrupt", "soak"]:
-        {f.__name__: f for f in (fit, guards, start, gap, interrupt, soak, ray)}[name]()
+    for name in sys.argv[1:] or [
+        "fit",
+        "guards",
+        "start",
+        "gap",
+        "interrupt",
+        "resume",
+        "tables",
+        "soak",
+    ]:
+        {f.__name__: f for f in (fit, guards, start, gap, interrupt, soak, ray, resume, tables)}[
+            name
+        ]()

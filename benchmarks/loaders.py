@@ -1,4 +1,4 @@
-"""Runs `to_tf_dataset` beside other loaders.
+"""Runs `to_tf_dataset` and `Loader` beside other loaders.
 
     pip install -e ".[peers]"
     python benchmarks/loaders.py [WORKLOAD ...] [--seconds 3] [--rounds 3] [--chart FILE]
@@ -42,6 +42,12 @@ def ours(load, workers, batch):
     from tfthroughput import to_tf_dataset
 
     return to_tf_dataset(workloads.generator(load), workers=workers, batch_size=batch)
+
+
+def loader(load, workers, batch):
+    from tfthroughput import Loader
+
+    return Loader(workloads.generator(load), workers=workers, batch_size=batch)
 
 
 def from_generator(load, workers, batch):
@@ -152,6 +158,7 @@ def bare_processes(load, workers, batch):
 # name: (the package that it needs, how to build it)
 LOADERS = {
     "to_tf_dataset": ("tensorflow", ours),
+    "Loader": ("numpy", loader),
     "limit": ("numpy", bare_processes),
     "from_generator": ("tensorflow", from_generator),
     "PyDataset threads": ("keras", py_dataset),
@@ -161,6 +168,7 @@ LOADERS = {
     "SPDL": ("spdl", spdl),
     "SPDL into tf.data": ("spdl", spdl_into_tf_data),
 }
+OURS = ("to_tf_dataset", "Loader")
 ONLY_FOR = {"limit": ["python", "jpeg"], "SPDL into tf.data": ["large"]}
 
 
@@ -187,8 +195,8 @@ def measure(build, workload, seconds):
     return {"rate": rate, "first_s": first_s, "memory_mb": memory / 2**20}
 
 
-def serve(loader):
-    package, build = LOADERS[loader]
+def serve(name):
+    package, build = LOADERS[name]
     importlib.import_module(package)
     for line in sys.stdin:
         result = measure(build, *json.loads(line))
@@ -211,7 +219,7 @@ def draw(rates, path):
     figure = Figure(figsize=(11, 1 + 1.25 * len(rates) // 2), layout="constrained")
     panels = figure.subplots(-(-len(rates) // 3), 3, squeeze=False).ravel()
     for axes, (workload, by_loader) in zip(panels, rates.items(), strict=False):
-        colours = ["#0072b2" if name == "to_tf_dataset" else "#aaaaaa" for name in by_loader]
+        colours = ["#0072b2" if name in OURS else "#aaaaaa" for name in by_loader]
         bars = axes.barh(list(by_loader), list(by_loader.values()), color=colours)
         axes.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=8)
         axes.set_title(f"{workload}, batches/s", loc="left", fontsize=10)
@@ -245,8 +253,10 @@ def main():
     for process in processes.values():
         ask(process, "fast", 0.1)  # Imports are over before anything is timed.
     rates = {}
-    print("| Workload | Loader | Batches/s (range) | Ours / this | First batch | PSS |")
-    print("|---|---|---|---|---|---|")
+    print(
+        "| Workload | Loader | Batches/s (range) | Dataset's lead | Loader's | First batch | PSS |"
+    )
+    print("|---|---|---|---|---|---|---|")
     for workload in options.workloads or WORKLOADS:
         runs = {name: [] for name in processes if workload in ONLY_FOR.get(name, WORKLOADS)}
         for _, name in itertools.product(range(options.rounds), runs):
@@ -258,10 +268,11 @@ def main():
         rates[workload] = {name: median["rate"] for name, median in medians.items()}
         for name, median in medians.items():
             spread = [run["rate"] for run in runs[name]]
-            ratio = rates[workload].get("to_tf_dataset", float("nan")) / median["rate"]
+            ours = [rates[workload].get(name, float("nan")) / median["rate"] for name in OURS]
             print(
                 f"| {workload} | {name} | {median['rate']:,.1f} ({min(spread):,.0f} to "
-                f"{max(spread):,.0f}) | {ratio:.2f} | {median['first_s']:.2f} s | "
+                f"{max(spread):,.0f}) | {ours[0]:.2f} | {ours[1]:.2f} | "
+                f"{median['first_s']:.2f} s | "
                 f"{median['memory_mb']:,.0f} MB |",
                 flush=True,
             )

@@ -1,8 +1,10 @@
 """Objects that keep their own random generator, or the parameters of their latest call."""
 
 import collections
+import functools
 import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -204,3 +206,19 @@ def test_a_map_fn_that_sets_itself_up_from_its_first_element_sees_that_element()
     with pytest.warns(ConverterWarning, match="sets up on first use"):
         rows = take(Loader(**FORMS["map_fn"](KeepsTheFirst()), workers=2))
     assert ids(rows) == list(range(700, 700 + COUNT))
+
+
+def by_the_clock(augment):
+    order = list(range(40))
+    np.random.RandomState(os.getpid() + time.time_ns() % 1000).shuffle(order)
+    for sample in order:
+        yield augment(load(sample))[None]
+
+
+def test_a_cursor_that_differs_between_runs_is_never_started_again():
+    def hidden(row):
+        return note("latest", row[0]) or row
+
+    note = functools.partial(setattr, Noise())
+    with pytest.warns(ConverterWarning, match="cannot foresee"):
+        assert sorted(ids(take(Loader(by_the_clock(hidden), workers=2)))) == list(range(40))

@@ -1,9 +1,14 @@
 import os
+import time
 
+import numpy as np
 import pytest
 
+from tests.converter.helpers import ids, take
+from tfthroughput import Loader
 from tfthroughput._core.stage import StageStats
 from tfthroughput._exec import autotuner
+from tfthroughput._speculate.warm_up import WarmUp
 from tfthroughput._util import machine
 
 
@@ -55,3 +60,20 @@ def test_workers_that_need_gigabytes_are_few(monkeypatch):
     auto.begin(cores=16)
     asked.begin(cores=16)
     assert (auto.count, asked.count) == (2, 5)
+
+
+def slow_only_at_first():
+    for number in range(400):
+        time.sleep(0.15 if number == 0 else 0)
+        yield np.array([[number, 0, os.getpid()]])
+
+
+def test_a_source_that_only_starts_slowly_does_not_stay_with_workers():
+    warm_up = WarmUp()
+    for seconds in [1e-5] * 5 + [0.05] + [1e-5] * 26:  # One wait for a core.
+        warm_up.add(seconds, 1e-5, [])
+    warm_up.check_s = 1e-4
+    assert warm_up.verdict() == "light"
+    assert [warm_up.is_light_after_all(s) for s in [0.05] + [1e-5] * 63][-1]
+    assert not any(warm_up.is_light_after_all(0.003) for _ in range(64))
+    assert ids(take(Loader(slow_only_at_first(), workers=2))) == list(range(400))

@@ -179,3 +179,19 @@ def test_a_list_that_the_source_fills_gets_a_warning(make):
 def test_the_advice_for_a_list_that_the_source_fills_works():
     names = []
     assert ids(take(to_tf_dataset(noting(range(9), names), workers=0))) == names == list(range(9))
+
+
+def test_another_loop_over_the_same_object_does_not_move_the_cursor():
+    class Corpus:
+        at = 0
+
+        def batches(self):
+            while True:
+                self.at += 1
+                yield load_all([self.at])
+
+    corpus = Corpus()
+    rows = take(iterator := iter(Loader(corpus.batches(), workers=2)), 20)
+    with pytest.warns(ConverterWarning, match="`self.at` was changed.*only from the next epoch"):
+        next(corpus.batches())
+        assert ids(rows + take(iterator, 40)) == list(range(1, 61))

@@ -224,14 +224,19 @@ class Stacker:
 
     def __init__(self) -> None:
         self._layout: Any = None
-        self._rows: list[list[np.ndarray]] = []
-        self._bytes = 0
+        self._columns: list[np.ndarray] = []
+        self._count = self._bytes = self._capacity = 0
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return self._count
 
-    def add(self, element: object) -> list[Block]:
+    def add(self, element: Any) -> list[Block]:
         """Returns the blocks that are complete. A large element comes back at once, uncopied."""
+        if self._count and type(element) is np.ndarray and self._layout[0] == "array":
+            (column,), count = self._columns, self._count  # The commonest case, in half the time.
+            if self._layout[1] == [(element.shape, element.dtype)] and element.dtype.kind != "O":
+                column[count], self._count = element, count + 1
+                return self.flush() if self._count == self._capacity else []
         leaves: list[np.ndarray] = []
         structure = flatten(element, leaves)
         layout = structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
@@ -239,18 +244,18 @@ class Stacker:
         if layout != self._layout:
             done = self.flush()
             self._layout, self._bytes = layout, sum(leaf.nbytes for leaf in leaves)
+            self._capacity = min(self.BLOCK_COUNT, -(-self.BLOCK_BYTES // max(1, self._bytes)))
         if self._bytes > self.SMALL_BYTES:
             return [*done, Block(structure, [np.ascontiguousarray(a[None]) for a in leaves], 1)]
-        self._rows.append([leaf.copy() for leaf in leaves])
-        count = len(self._rows)
-        if count >= self.BLOCK_COUNT or count * self._bytes >= self.BLOCK_BYTES:
-            done += self.flush()
-        return done
+        if not self._count:
+            self._columns = [np.empty((self._capacity, *a.shape), a.dtype) for a in leaves]
+        for number, leaf in enumerate(leaves):
+            self._columns[number][self._count, ...] = leaf
+        self._count += 1
+        return done + self.flush() if self._count == self._capacity else done
 
     def flush(self) -> list[Block]:
-        rows, self._rows = self._rows, []
-        if not rows:
-            return []
-        columns = zip(*rows, strict=True)
-        leaves = [np.stack(c) if c[0].dtype == object else np.array(c) for c in columns]
-        return [Block(self._layout[0], leaves, len(rows))]
+        count, columns, self._count, self._columns = self._count, self._columns, 0, []
+        return (
+            [Block(self._layout[0], [column[:count] for column in columns], count)] if count else []
+        )

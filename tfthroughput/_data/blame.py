@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 from tfthroughput._rewrite.text import Refusal, nested_code
+from tfthroughput._state import loops
 from tfthroughput._state.source import Source
 from tfthroughput._util.usercode import is_user_file
 
@@ -18,10 +19,8 @@ _ENTRIES = ("__getitem__", "__next__", "__iter__", "__call__")
 def _codes(source: Source) -> list[CodeType]:
     """The user's function that gives the elements, and then the other methods of its class."""
     value: Any = source.value
-    if source.kind == "generator":  # Ours, for `map`, is given the user's function.
-        value = (
-            value.function if is_user_file(value.function.__code__.co_filename) else value.args[0]
-        )
+    if source.kind == "generator":
+        value = value.args[0] if value.function is loops.by_mapping else value.function
     while isinstance(value, functools.partial):
         value = value.func
     owner = source.roots.get("self", getattr(value, "__self__", value))

@@ -43,7 +43,11 @@ class Reader(Protocol):
 
 def _is_evaluating() -> bool:
     """Whether the program is validating or predicting, which want the same start each time."""
-    return any(_EVALUATION.fullmatch(frame.f_code.co_name) for frame in main_thread_frames())
+    names = (frame.f_code.co_name for frame in main_thread_frames())
+    return (
+        next((name for name in names if name == "fit" or _EVALUATION.fullmatch(name)), "fit")
+        != "fit"
+    )
 
 
 class Epochs:

@@ -1,6 +1,7 @@
 """Samples a worker process's stack, CPU time and memory, for the monitor and the autotuner."""
 
 import collections
+import io
 import os
 import random
 import sys
@@ -18,13 +19,21 @@ from tfthroughput._util.usercode import is_own_file, user_line
 _SAMPLE_S, _SELDOM_S, _REPORT_S = 0.03, 0.15, 0.2
 
 
+def queued_s(thread: int) -> float:
+    """On Linux, how long a thread has queued for a core, which is neither work nor I/O."""
+    path = f"/proc/self/task/{thread}/schedstat"
+    if not os.path.exists(path):
+        return 0.0
+    with io.FileIO(path) as file:
+        return int(file.readall().split()[1]) / 1e9
+
+
 class ActivitySampler:
     """Watches the thread that creates it, from a thread of its own, while `has_job` is set."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._thread = channel, threading.get_ident()
-        self._schedstat = f"/proc/self/task/{threading.get_native_id()}/schedstat"
-        self._has_schedstat = os.path.exists(self._schedstat)
+        self._native = threading.get_native_id()
         self._process = psutil.Process()
         self._baseline = self._private_bytes()
         self.has_job = threading.Event()
@@ -35,11 +44,7 @@ class ActivitySampler:
         return int(memory.rss - getattr(memory, "shared", 0))
 
     def _cpu_wanted_s(self) -> float:
-        """CPU time, and on Linux the time spent queueing for a core, which is not I/O."""
-        if not self._has_schedstat:
-            return time.process_time()
-        with open(self._schedstat, "rb") as file:
-            return time.process_time() + int(file.read().split()[1]) / 1e9
+        return time.process_time() + queued_s(self._native)
 
     def _run(self) -> None:
         channel, jitter, interval_s = self._channel, random.Random(os.getpid()), _SAMPLE_S

@@ -63,8 +63,8 @@ class ElementSender:
         while not self._tasks:
             self.read()
 
-    def put(self, element: Any, position: int) -> None:
-        """Sends the element that ends at `position`, now or soon."""
+    def put(self, element: Any, position: int) -> bool:
+        """Sends the element that ends at `position`, now or soon. Returns whether any went now."""
         with self._lock:
             blocks = self._stacker.add(element)
             self._position = position
@@ -73,6 +73,7 @@ class ElementSender:
                 blocks += self._stacker.flush()
             if blocks:
                 self._send(blocks)
+        return bool(blocks)
 
     def answer(self, details: Any, failure: Failure | None = None) -> None:
         """Sends a result without a block, after the elements before it."""

@@ -5,6 +5,7 @@ runs.
 """
 
 import collections
+import operator
 import re
 import sys
 import time
@@ -31,8 +32,8 @@ from tfthroughput._speculate.messages import (
     StartWorkers,
     Waiting,
 )
-from tfthroughput._speculate.runtime import CountedIteration, Iteration, runtime
-from tfthroughput._speculate.warm_up import CHECKED_ITERATIONS, LIGHT_ITERATIONS, WarmUp
+from tfthroughput._speculate.runtime import UNOBSERVED, CountedIteration, Iteration, runtime
+from tfthroughput._speculate.warm_up import CHECKED_ITERATIONS, LIGHT_ITERATIONS, WarmUp, clocks
 from tfthroughput._state import snapshot
 from tfthroughput._state.scratch import Tracker
 from tfthroughput._state.walk import Uncheckable, Walk, first_difference
@@ -125,16 +126,18 @@ class Controller:
         self._waited_s = channel.waited_s
         self.cursor_since = time.perf_counter()
         self._apply_edits, self._modules = apply_edits, set(sys.modules)
-        self._accepted_in_a_row = 0
+        self._accepted_in_a_row, self._may_go_light = 0, False
 
     def next_iteration(self, index: int) -> Iteration:
         number, self._count = self._count, self._count + 1
-        region, (host, hosts) = self._rewrite.regions[index], self._limits.share
         self._apply_edits(number)
+        if not runtime.is_seeding:
+            return UNOBSERVED
+        region, (host, hosts) = self._rewrite.regions[index], self._limits.share
         is_unwanted = number < self._limits.skip or number % hosts != host
         if self._is_jumping and is_unwanted and not self._sets_up(number):
             return _Skipped(number, region)
-        return _LeaderIteration(self, number, region) if runtime.is_seeding else Iteration()
+        return _LeaderIteration(self, number, region)
 
     def _sets_up(self, number: int) -> bool:
         """Whether to run the first iteration on the way to a later one, for what it opens."""
@@ -174,6 +177,10 @@ class Controller:
             self._is_jumping and self._sets_up(iteration.number)
         ):
             self._consider_workers(iteration, variables)
+        if self._may_go_light and self._warm_up.count == LIGHT_ITERATIONS:
+            self._may_go_light = False
+            if not runtime.streams.has_drawn:
+                self._go_light()
         is_timed = self._state == "warming up" and self._warm_up.count < CHECKED_ITERATIONS
         if self._state == "parallel" and self._has_run_unguarded and snapshot.memo:
             snapshot.memo.distrust()
@@ -206,7 +213,7 @@ class Controller:
             runtime.full = self._has_run_unguarded = True
             is_early = self._warm_up.count < LIGHT_ITERATIONS
             runtime.is_watching = is_early and not runtime.streams.has_drawn
-        iteration.started = time.perf_counter(), time.process_time()
+        iteration.started = clocks(self._warm_up.count)
         self._waited_s = self._channel.waited_s
 
     def _consider_workers(self, iteration: _LeaderIteration, variables: dict[str, Any]) -> None:
@@ -240,7 +247,7 @@ class Controller:
         limits, can_jump = self._limits, self._rewrite.one_per_iteration and runtime.is_top
         is_far = limits.skip > iteration.number + _WORTH_A_JUMP
         if self._accepted_in_a_row >= 3 and is_far and can_jump and limits.may_start_jumping:
-            self._ask_for_restart(may_jump=True, is_proven=True, may_start_jumping=False)
+            self._ask_for_restart(may_jump=True, is_proven=True)
 
     def _go_light(self) -> None:
         if runtime.streams.in_payload:
@@ -262,21 +269,18 @@ class Controller:
         if tracker := runtime.tracker:
             tracker.history.add(tracker.end())
 
-    def _try_tracking(self, iteration: CountedIteration | None, why: str | None) -> None:
+    def _try_tracking(self, iteration: CountedIteration) -> None:
         """What was changed may be scratch. To see, the loop must start again with tracking on."""
-        is_about_state = why and why.startswith(("loading changes", "workers cannot foresee"))
-        is_early = iteration and iteration.number < WORTH_TRACKING
-        if is_about_state and is_early and self._limits.scratch == "unknown":
+        if iteration.number < WORTH_TRACKING and self._limits.scratch == "unknown":
             self._ask_for_restart(scratch="tracked", is_proven=self._limits.share[1] > 1)
 
     def note_local(self, iteration: _LeaderIteration, variables: dict[str, Any]) -> None:
         """Learns from an iteration that the leader ran itself."""
         self.end_payload()
-        spent = (
-            time.perf_counter() - iteration.started[0],
-            time.process_time() - iteration.started[1],
+        spent = map(operator.sub, clocks(self._warm_up.count), iteration.started)
+        self._warm_up.add(
+            next(spent), next(spent), [variables.get(name) for name in iteration.region.outputs]
         )
-        self._warm_up.add(*spent, [variables.get(name) for name in iteration.region.outputs])
         inspection = iteration.inspection
         if self._warm_up.count == 1:  # It may also set up what is loaded on first use.
             is_whole = not self._limits.may_jump and not self._limits.is_proven
@@ -291,7 +295,7 @@ class Controller:
                 changed = first_difference(inspection.before, inspection.after(variables))
             except Uncheckable:
                 changed = "what it holds"
-            if changed:
+            if changed and self._limits.scratch != "unknown":  # Or else workers will tell more.
                 self._go_serial(iteration, _CHANGES.format(changed))
 
     def _wait_for(self, number: int) -> Proposal:
@@ -318,6 +322,8 @@ class Controller:
             differs = first_difference(evidence.before, inspection.before)
             changed = None if has_cursor else first_difference(evidence.before, evidence.after)
             accesses = evidence.accesses if differs else inspection.identified(evidence.accesses)
+            if (differs or changed) and _differs_only_where_it_wrote(evidence, inspection.before):
+                self._try_tracking(iteration)
             if differs or not inspection.has_same_items(evidence.reads):
                 why = f"workers cannot foresee `{differs or 'its items'}`"
             elif changed or evidence.has_changed_items:
@@ -355,8 +361,12 @@ class Controller:
         if region.has_cursor and (
             changed := first_difference(evidence.after, inspection.after(variables))
         ):
+            self._try_tracking(iteration)
             self.restart(iteration, _CHANGES.format(changed))
         iteration.jump = evidence.jump
+        if self._warm_up.is_light_after_all(evidence.seconds):
+            self._go_serial(None, None)
+            self._warm_up, self._may_go_light = WarmUp(count=2), True
         if evidence.is_element and region.yielded:
             iteration.results = {region.yielded: Forwarded(iteration.number)}
             return
@@ -377,7 +387,6 @@ class Controller:
     ) -> None:
         if self._state == "serial":
             return
-        self._try_tracking(iteration, why)
         if why and iteration and self._has_jumped:
             self.restart(iteration, why)  # The iterations that were skipped may have mattered.
         self._state = "serial"
@@ -386,13 +395,22 @@ class Controller:
 
     def restart(self, iteration: CountedIteration, why: str) -> NoReturn:
         """This leader's state is wrong from this iteration on: another must run it in one piece."""
-        self._try_tracking(iteration, why)
         self._set_clean(False)
         self._channel.send(Serial(self._refusal(iteration, why, _MOVE_IT)))
-        self._ask_for_restart(serial_from=iteration.number, may_jump=False, may_start_jumping=False)
+        self._ask_for_restart(serial_from=iteration.number, may_jump=False)
 
     def _ask_for_restart(self, **changes: Any) -> NoReturn:
         self._sender.flush()
         self._channel.send(Restart(changes))
         while True:
             self._sender.read()
+
+
+def _differs_only_where_it_wrote(evidence: Evidence, state: dict[str, bytes]) -> bool:
+    """If not, the cursor may go another way in each run, and so could not be started again."""
+    names = (
+        name
+        for name in {**state, **evidence.before}
+        if state.get(name) != evidence.before.get(name)
+    )
+    return all(evidence.before.get(name) != evidence.after.get(name) for name in names)

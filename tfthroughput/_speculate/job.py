@@ -148,7 +148,7 @@ class SourceJob(Job):
             lambda: seeding.mix(self.key, number), libraries
         )
         effects.repeats = self.repeats
-        effects.only_reads = not handles.may_write(walk.names, walk.strings)
+        effects.only_reads = not handles.writes_sql(walk.names, walk.strings)
         return loaded, walk
 
     def elements(self, loaded: Loaded) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,7 @@ class _Stream:
         self.sender = ElementSender(channel, singly, stride=limits.share[1])
         self._channel, self._limits = channel, limits
         self.position = 0
+        self.pending: Sized = ()  # While it has anything, `after_element` misses no element.
         self.after_element: Callable[[], None] = lambda: None
 
     def run(self, send_all: Callable[[], End]) -> None:
@@ -61,8 +62,6 @@ class _Stream:
             channel.send(Began())
         sender.wait_for_room()
         for element in start():
-            if channel.is_stopped:
-                raise Stopped
             self.position = position = position + 1
             if position <= _WATCHED_ELEMENTS and (
                 runtime.streams.has_drawn or untouched != list(map(seeding.digest_of, generators))
@@ -79,9 +78,11 @@ class _Stream:
                 sender.read_all()
             elif isinstance(element, Forwarded):
                 sender.answer(Chunk(position, element.number))
-            else:
-                sender.put(element, position)
+            elif not sender.put(element, position) and not self.pending:
+                continue  # It waits for others: the rest is done once for their block.
             del element
+            if channel.is_stopped:
+                raise Stopped
             sender.wait_for_room()
             self.after_element()
         return position
@@ -123,6 +124,7 @@ class _Leader:
         self._controller = job.rewrite and Controller(
             channel, stream.sender, job.rewrite, job.limits, self._apply_edits
         )
+        stream.pending = self._edits.waiting
         stream.sender.on_message, stream.after_element = self._on_message, self._after_element
 
     def send_all(self) -> End:

@@ -48,6 +48,7 @@ class Evidence:
         jump: Whether it ended in `break` or `continue`.
         is_element: Whether the value is a finished element, rather than variables.
         accesses: The attributes that it read, and the scratch ones that it set, if tracked.
+        seconds: The time that the payload took.
     """
 
     before: dict[str, bytes]
@@ -57,6 +58,7 @@ class Evidence:
     jump: str | None
     is_element: bool
     accesses: Accesses
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -111,12 +111,7 @@ class _CopyJob(SourceJob):
                 is_undone &= not items.changed()
             # The training process cannot seed these alike, and must not start a framework.
             is_seedable = entropy == seeding.entropy.place and not walk.libraries & _OWN_STREAMS
-            here = (
-                is_undone
-                and is_seedable
-                and not _may_close_something(walk)
-                and not has_started_a_framework()
-            )
+            here = is_undone and is_seedable and not has_started_a_framework()
             return Result(task.number, channel.pack(blocks, task), _Start(error, may_repeat, here))
 
         return do
@@ -191,7 +186,8 @@ class StartCheck:
             logger.info("The source's start cannot be run twice, so its copy is not compared")
             return None
         count = len(copy[0]) + bool(copy[1].error) or 1
-        if copy[1].may_repeat_here and not self._job.strings & LIMITS.keys():
+        is_harmless = not _may_close_something(self._capture.walk)
+        if copy[1].may_repeat_here and is_harmless and not self._job.strings & LIMITS.keys():
             job: Job = _OriginalJob(self._capture, self._job.key)
             original = self._run(WorkerPool(InlineExecutor(), StageStats()), job, 0, count)
         elif self._job.rewrite:

@@ -77,7 +77,7 @@ class StreamStage(Stage):
         super().__init__()
         self._status, self._workers, self._autotuner = status, workers, autotuner
         self._received = job.limits.skip
-        if status.may_jump and not job.limits.may_jump:
+        if status.may_jump and job.limits.skip and not job.limits.may_jump:
             job = replace(job, limits=replace(job.limits, may_start_jumping=True))
         self._leader = Scheduler(leaders, job, self._describe, listener=self._from_leader)
         self._job, self._read_numbers = job, itertools.count()
@@ -176,7 +176,8 @@ class StreamStage(Stage):
         self._has_caught_up = False
         while self._untimed:
             self._status.edits.appendleft(self._untimed.pop().edit)
-        limits = replace(self._job.limits, skip=self._received, **changes)
+        # What has been delivered since may have changed state that a jump would miss.
+        limits = replace(self._job.limits, skip=self._received, may_start_jumping=False, **changes)
         self._job, self._status.scratch = replace(self._job, limits=limits), limits.scratch
         if isinstance(self._job, LeaderJob):
             self._job = replace(self._job, tracks_scratch=limits.scratch == "tracked")

@@ -1,14 +1,24 @@
 """Times the iterations that the leader runs itself, to tell whether workers would pay."""
 
-from dataclasses import dataclass
+import threading
+import time
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tfthroughput._core.shared_memory import aligned
+from tfthroughput._exec.activity_sampler import queued_s
 
 CHECKED_ITERATIONS, LIGHT_ITERATIONS = 3, 32
+_PLAINLY_SLOW_S = 0.015
 _HANDOVER_S = 0.0004  # What a worker's iteration costs the leader, apart from the checks.
 
 Verdict = Literal["wait", "workers", "light", "checks cost too much", "mostly in order"]
+
+
+def clocks(count: int) -> tuple[float, float]:
+    """The time and the CPU time. For the first iterations, queueing for a core does not count."""
+    queued = queued_s(threading.get_native_id()) if count <= 4 * LIGHT_ITERATIONS else 0.0
+    return time.perf_counter() - queued, time.process_time()
 
 
 @dataclass
@@ -27,15 +37,26 @@ class WarmUp:
     other_s: float = 0.0
     check_s: float = float("inf")
     result_bytes: int = 0
+    _longest_s: float = 0.0
+    _worker_s: list[float] = field(default_factory=list)
 
     def add(self, payload_s: float, cpu_s: float, outputs: list[Any]) -> None:
         self.count += 1
         if self.count == 2:  # The first also warms caches.
-            self.payload_s = self.cpu_s = 0.0
+            self.payload_s = self.cpu_s = self._longest_s = 0.0
+        self._longest_s = max(self._longest_s, payload_s)
         self.payload_s += payload_s
         self.cpu_s += cpu_s
         if self.count <= CHECKED_ITERATIONS:
             self.result_bytes = max(self.result_bytes, _size_of(outputs))
+
+    def is_light_after_all(self, worker_s: float) -> bool:
+        """Takes a worker's time for an iteration. A busy machine can make the first look slow."""
+        self._worker_s.append(worker_s)
+        if len(self._worker_s) < 2 * LIGHT_ITERATIONS:
+            return False
+        recent, self._worker_s = sorted(self._worker_s)[:-1], []
+        return sum(recent) < len(recent) * _HANDOVER_S
 
     @property
     def cpu_share(self) -> float | None:
@@ -43,7 +64,11 @@ class WarmUp:
 
     def verdict(self) -> Verdict:
         mean_s, is_sure = self.payload_s / max(1, self.count - 1), self.count >= LIGHT_ITERATIONS
+        if self.count > 2:  # The longest may have been a wait for a core.
+            mean_s = min(mean_s, 2 * (self.payload_s - self._longest_s) / (self.count - 2))
         if self.count < 2 and self.payload_s < 0.1:
+            return "wait"
+        if self.count == 2 and mean_s < _PLAINLY_SLOW_S:
             return "wait"
         if mean_s < 5 * _HANDOVER_S and self.count < LIGHT_ITERATIONS // 2:
             return "wait"  # One cold iteration can make a trivial source look worth handing out.

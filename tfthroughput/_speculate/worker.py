@@ -17,6 +17,7 @@ from tfthroughput._speculate.job import SourceJob, side_effects
 from tfthroughput._speculate.messages import Evidence
 from tfthroughput._speculate.runtime import CountedIteration, Iteration, is_refused_write, runtime
 from tfthroughput._speculate.steering import PendingEdits, TimedEdit
+from tfthroughput._speculate.warm_up import clocks
 from tfthroughput._state import snapshot
 from tfthroughput._state.scratch import Accesses, Tracker
 from tfthroughput._state.walk import Uncheckable
@@ -63,10 +64,11 @@ class _OwnIteration(CountedIteration):
         self._guards.enter_context(self._inspection.guarding())
         self._worker.channel.begin_work()
         self._inspection.begin_payload()
-        runtime.full = True
+        runtime.full, self._started = True, clocks(self._worker.answered)[0]
         return True
 
     def close(self, variables: dict[str, Any]) -> None:
+        seconds = clocks(self._worker.answered)[0] - self._started
         self._guards.close()
         inspection, region = self._inspection, self.region
         accesses = inspection.numbered(runtime.tracker.end()) if runtime.tracker else Accesses()
@@ -87,7 +89,14 @@ class _OwnIteration(CountedIteration):
             self._result = Result(self.number, details=why)
         else:
             evidence = Evidence(
-                inspection.before, after, reads, has_changed, self.jump, is_element, accesses
+                inspection.before,
+                after,
+                reads,
+                has_changed,
+                self.jump,
+                is_element,
+                accesses,
+                seconds,
             )
             self._result = Result(self.number, value, evidence)
 
@@ -107,7 +116,7 @@ class _Worker:
         self.payload_error: BaseException | None = None
         self._task: Task | None = None
         self._edits: PendingEdits | None = None
-        self._count = 0
+        self._count = self.answered = 0
 
     def run(self) -> None:
         """Answers every task, with an empty result if it cannot do it."""
@@ -139,7 +148,7 @@ class _Worker:
 
     def answer(self, result: Result) -> None:
         self.channel.end_work()
-        self._task = None
+        self._task, self.answered = None, self.answered + 1
         self.channel.send(result)
         self.channel.seeking_since = time.perf_counter()
 

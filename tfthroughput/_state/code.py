@@ -51,6 +51,7 @@ class Names(NamedTuple):
     globals: tuple[str, ...]
     imports: tuple[str, ...]
     catches: bool
+    stored: frozenset[str]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,7 +64,8 @@ def names_in(code: types.CodeType) -> Names:
     count = collections.Counter(step.opname for step in steps)
     entered = count["PUSH_EXC_INFO"] + count["SETUP_FINALLY"] + count["SETUP_WITH"]
     catches = entered > count["WITH_EXCEPT_START"] or "suppress" in names
-    return Names(frozenset(names), tuple(sorted(used)), tuple(sorted(imports)), catches)
+    stored = frozenset(s.argval for s in steps if s.opname in ("STORE_ATTR", "STORE_GLOBAL"))
+    return Names(frozenset(names), tuple(sorted(used)), tuple(sorted(imports)), catches, stored)
 
 
 def catches_errors(code: types.CodeType) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tfthroughput._state import large, scratch
-from tfthroughput._state.code import MISSING, Slot
+from tfthroughput._state.code import MISSING, Slot, names_in
 from tfthroughput._state.pickling import SourcePickler, Uncopyable
 from tfthroughput._state.snapshot import Capture, Loaded
 
@@ -78,6 +78,8 @@ class EditWatch:
 
     def __init__(self, capture: Capture) -> None:
         self._capture, self._parts = capture, _parts(capture.own)
+        codes = [code for code in capture.walk.codes if code.co_name != "__init__"]
+        self._own = {name for code in codes for name in names_in(code).stored}
         self._seen = list(map(_contents, self._parts))
 
     def _changes(self) -> Iterator[tuple[int, Any, Any]]:
@@ -105,6 +107,9 @@ class EditWatch:
         ]
         if not changes:
             return None
+        for number, key, _ in changes:
+            if key in self._own:  # This process's value is out of date: the copies have moved on.
+                raise Uncopyable(self._name(number, key))
         name, file = self._name(*changes[0][:2]), io.BytesIO()
         try:
             _Pickler(file, self._capture.own).dump(changes)

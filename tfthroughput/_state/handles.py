@@ -27,9 +27,12 @@ from tfthroughput._state.kinds import package_of
 from tfthroughput._util.log import tolerating
 
 _SQL_WRITE = re.compile(
-    r"\s*(insert|replace|update\s+\w+\s+set|delete\s+from|create\s+\w+|drop|alter|attach)\b", re.I
+    r"\s*((insert|replace)(\s+or\s+\w+)?\s+into|update\s+\S+\s+set|delete\s+from|attach\s"
+    r"|(create|drop|alter)\s+(temp\w*\s+|unique\s+)?(table|index|view|trigger))",
+    re.IGNORECASE,
 )
 _VIDEO_SUFFIXES = (".avi", ".mp4", ".mkv", ".mov", ".webm", ".mpg", ".mpeg", ".m4v", ".wmv", ".flv")
+_VIDEO_PARAMETERS = ("filename", "index", "apiPreference", "params")
 # A connection can be asked for its file only on its own thread, so the latest answers are kept.
 _databases: collections.deque[tuple[sqlite3.Connection, str]] = collections.deque(maxlen=32)
 _environments: dict[str, Any] = {}
@@ -39,9 +42,17 @@ class NotReopenable(Exception):
     """Says what the handle is, and why no other process can have one like it."""
 
 
-def may_write(names: Iterable[str], strings: Iterable[str]) -> bool:
-    """Whether code with these names and strings may write to a database."""
-    return bool({"commit", "putmulti"} & set(names)) or any(map(_SQL_WRITE.match, strings))
+def writes_sql(names: Iterable[str], strings: Iterable[str]) -> bool:
+    """Whether code with these names and strings may write to an SQL database."""
+    return "commit" in names or any(map(_SQL_WRITE.match, strings))
+
+
+def may_write(handle: Any, names: Iterable[str], strings: Iterable[str]) -> bool:
+    if _kind(handle) == "lmdb":
+        environment = handle if hasattr(handle, "flags") else None
+        is_read_only = environment is not None and environment.flags()["readonly"]
+        return not is_read_only and bool({"put", "putmulti"} & set(names))
+    return _kind(handle) == "sqlite" and writes_sql(names, strings)
 
 
 def _kind(value: Any) -> str | None:
@@ -261,7 +272,8 @@ class Video:
     original: Any = None
     __slots__ = ("__dict__", "_capture")
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        arguments += tuple(named[name] for name in _VIDEO_PARAMETERS if name in named)
         self._capture = _capture(*arguments)
         self.arguments, self.position, self.is_open = arguments, 0, self._capture.isOpened()
         scratch.adopt(self)
@@ -280,8 +292,8 @@ class Video:
     def isOpened(self) -> bool:
         return bool(self._capture.isOpened())
 
-    def open(self, *arguments: Any) -> bool:
-        self.__init__(*arguments)  # type: ignore[misc]
+    def open(self, *arguments: Any, **named: Any) -> bool:
+        self.__init__(*arguments, **named)  # type: ignore[misc]
         return self.isOpened()
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:

@@ -14,10 +14,8 @@ import os
 import pickle
 import queue
 import sys
-import tarfile
 import threading
 import types
-import zipfile
 from collections.abc import Callable
 from typing import Any
 
@@ -218,8 +216,7 @@ class SourcePickler(cloudpickle.Pickler):
 
     def _handle(self, handle: Any) -> Any:
         walk = self._walk
-        is_database = not isinstance(handle, zipfile.ZipFile | tarfile.TarFile)
-        if walk and is_database and handles.may_write(walk.names, walk.strings):
+        if walk and handles.may_write(handle, walk.names, walk.strings):
             raise Uncopyable("a handle that its code may write through")
         self._needs(type(handle).__module__)
         try:
