@@ -10,7 +10,7 @@ from tfthroughput._reuse.counters import Counter, read_counts
 from tfthroughput._reuse.program import Chain
 
 LEAST_GAIN_S = 0.0003
-_DATA_S_PER_BYTE, _OUTLINE_S_PER_BYTE = 1e-9, 3e-8  # The price of keeping and restoring a result.
+_DATA_S_PER_BYTE, _OUTLINE_S_PER_BYTE = 2e-9, 3e-8  # The price of keeping and restoring a result.
 _FIRST_CHECKS, _CHECK_EVERY = 2, 200
 _PATIENCE = 8
 _MOST_FILES = 100_000
