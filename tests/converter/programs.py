@@ -412,6 +412,9 @@ def main(first, count):
             fates[fate] += 1
             if not is_right:
                 wrong.append(seed)
+                print(f"mismatch in program {seed}: {fate}", flush=True)
+            if (done := seed + 1 - first) % 100 == 0:
+                print(f"{done} done: {dict(fates)}", flush=True)
     return fates, wrong
 
 

@@ -1,5 +1,6 @@
 """The one scheduler: order, back-pressure, retries, stall warnings and shutdown for any job."""
 
+import functools
 import selectors
 import signal
 import time
@@ -35,6 +36,12 @@ class Pending:
     worker: Worker
     deaths: int = 0
     result: Result | None = None
+
+
+@functools.lru_cache(maxsize=1)
+def _free_bytes(period: int) -> int:
+    """Read once in each period: it takes milliseconds, and each epoch makes schedulers."""
+    return free_memory_bytes()
 
 
 def _death(code: int | None) -> Died:
@@ -75,7 +82,7 @@ class Scheduler:
         self.pool, self.job, self._describe = pool, job, describe
         self._autotuner, self._listener = autotuner, listener
         self._start = job, pool.executor.prepare(job)
-        self._budget_bytes = min(BUDGET_BYTES, free_memory_bytes() // 4)
+        self._budget_bytes = min(BUDGET_BYTES, _free_bytes(int(time.monotonic()) // 5) // 4)
         self._selector: tuple[list[Worker], Any] = [], None
         self._usual_wait_s = self._waited_s = 0.0
         self._has_warned = False
