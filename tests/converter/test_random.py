@@ -12,6 +12,7 @@ def test_random_programs_match_plain_iteration():
     assert wrong == []
     assert fates["split"] > 12
     assert fates["serial"] > 5
+    assert programs.main(131, 1)[1] == programs.main(136, 1)[1] == []  # A `break` or `continue`.
 
 
 def test_random_operations_keep_every_promise():

@@ -58,7 +58,9 @@ def image_iterator_methods(kind: type) -> dict[str, types.FunctionType]:
     """For `ImageDataGenerator` and its iterators' base class: the library code that is split."""
     if kind.__name__ not in ("Iterator", "ImageDataGenerator") or "preproc" not in kind.__module__:
         return {}
-    members = vars(sys.modules[kind.__module__].Iterator)
+    homes = (kind.__module__, f"{kind.__module__.rpartition('.')[0]}.iterator")
+    bases = (getattr(sys.modules.get(home), "Iterator", None) for home in homes)
+    members = vars(next(filter(None, bases), object))
     return {name: members[name] for name in ("__next__", "__getitem__", "next") if name in members}
 
 
