@@ -11,9 +11,15 @@ import tensorflow as tf
 
 from tests.native import steps
 from tfthroughput import to_tf_dataset, tune
+from tfthroughput._tf import python_steps
 
 Dataset = tf.data.Dataset
 plain = tf.autograph.experimental.do_not_convert
+
+
+@pytest.fixture(autouse=True)
+def all_python_is_worth_moving(monkeypatch):
+    monkeypatch.setattr(python_steps, "_WORTH_A_WORKER_S", 0)
 
 
 def values(dataset):
@@ -266,3 +272,11 @@ def test_python_that_autograph_has_rewritten_moves_too(capsys):
     step, offset = 2, 100
     assert_same(lambda: Dataset.range(12).map(mapped), passes=1)
     assert "now runs its Python in worker processes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("pause_s", "words"), [(0, "is so quick"), (0.11, "mostly waits")])
+def test_python_that_needs_no_core_gets_no_workers(pause_s, words, monkeypatch, capsys):
+    monkeypatch.setattr(python_steps, "_WORTH_A_WORKER_S", 0.05)
+    load = plain(lambda n: tf.numpy_function(lambda n: time.sleep(pause_s) or n, [n], tf.int64))
+    assert_same(lambda: Dataset.range(5).shuffle(5, seed=1).map(load), passes=1)
+    assert words in capsys.readouterr().out

@@ -8,7 +8,8 @@ The converter reads the upstream dataset on a thread of this process, and guards
 """
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -21,11 +22,38 @@ from tfthroughput._tf.python_calls import GeneratorCall, PythonCall, TensorCall
 
 Dataset = Any
 Convert = Callable[..., Dataset]
+_SMALL_VALUES, _FETCHED_TOGETHER = 4096, 64
+_TIMED_CALLS, _WORTH_A_WORKER_S = 5, 0.0005
 _plain = tf.autograph.experimental.do_not_convert
 
 
 class Immovable(Exception):
     """The step must stay in this process. The message completes "It stays, because ..."."""
+
+
+class NeedsNoCore(Immovable):
+    """The function computes so little that handing its elements to workers would cost more.
+
+    Attributes:
+        waits: Whether it takes long all the same, so that threads would help.
+    """
+
+    def __init__(self, waits: bool) -> None:
+        super().__init__("its Python is so quick that workers would cost more")
+        self.waits = waits
+
+
+def _check_it_computes(call: PythonCall, sample: Dataset) -> None:
+    """Times a few calls in this process. The first may load something, and does not count."""
+    costs = []
+    for element in sample.take(_TIMED_CALLS).as_numpy_iterator():
+        cpu_s, wall_s = time.thread_time(), time.perf_counter()
+        call(*element)
+        costs.append((time.thread_time() - cpu_s, time.perf_counter() - wall_s))
+        if len(costs) > 1 and costs[-1][0] >= _WORTH_A_WORKER_S:
+            return
+    if len(costs) > 1:
+        raise NeedsNoCore(min(wall_s for _, wall_s in costs) >= 2 * _WORTH_A_WORKER_S)
 
 
 def _ancestors(operation: Any) -> set[Any]:
@@ -85,8 +113,28 @@ def _specs(tensors: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
 
 
-def map_in_workers(node: DatasetNode, source: Dataset, convert: Convert) -> Dataset:
-    """The `map` of `node` over `source`, with its Python function run by workers."""
+def _as_source(dataset: Dataset) -> LocalSource:
+    """Small elements are fetched many at a time, since a fetch costs more than a quick function."""
+    sizes = [spec.shape.num_elements() for spec in dataset.element_spec]
+    if None in sizes or sum(sizes) > _SMALL_VALUES:
+        return LocalSource(dataset.as_numpy_iterator)
+    stacks = dataset.batch(_FETCHED_TOGETHER)
+
+    def elements() -> Iterator[tuple[Any, ...]]:
+        for stack in stacks.as_numpy_iterator():
+            yield from zip(*stack, strict=True)
+
+    return LocalSource(elements)
+
+
+def map_in_workers(
+    node: DatasetNode, source: Dataset, convert: Convert, sample: Dataset | None
+) -> Dataset:
+    """The `map` of `node` over `source`, with its Python function run by workers.
+
+    Args:
+        sample: Elements like those of `source` to time the function on, if that is safe.
+    """
     assert node.function
     graph, wrapper = node.function.graph, node.function.wrapper
     calls = [op for op in graph.get_operations() if op.type in PYTHON_OPS]
@@ -129,9 +177,12 @@ def map_in_workers(node: DatasetNode, source: Dataset, convert: Convert) -> Data
     dtypes = [tensor.dtype.as_numpy_dtype for tensor in call.outputs]
     signature = (*(tf.TensorSpec(None, t.dtype) for t in call.outputs), *_specs(carried))
     kind = TensorCall if call.type == "EagerPyFunc" else PythonCall
+    map_fn = kind(function, len(call.inputs), dtypes)
+    if sample is not None:
+        _check_it_computes(map_fn, sample.map(_plain(first_part)))
     mapped = convert(
-        LocalSource(source.map(_plain(first_part)).as_numpy_iterator),
-        map_fn=kind(function, len(call.inputs), dtypes),
+        _as_source(source.map(_plain(first_part))),
+        map_fn=map_fn,
         output_signature=signature,
     )
     if (length := source.cardinality()) != tf.data.UNKNOWN_CARDINALITY:

@@ -18,7 +18,7 @@ from tfthroughput._core.dataset_graph import (
     read_dataset,
 )
 from tfthroughput._tf import python_steps, rebuild
-from tfthroughput._tf.python_steps import Convert, Dataset, Immovable
+from tfthroughput._tf.python_steps import Convert, Dataset, Immovable, NeedsNoCore
 from tfthroughput._tf.stateless import is_stateless, may_share_state
 from tfthroughput._util import machine
 from tfthroughput._util.log import logger
@@ -26,6 +26,7 @@ from tfthroughput._util.usercode import place
 
 # These may stop before their input has ended.
 _CUTS = ("take", "zip")
+_WAITING_CALLS = 16
 
 
 def _label(node: DatasetNode) -> str:
@@ -41,6 +42,19 @@ def _may_hold_state(node: DatasetNode) -> bool:
 
 def _is_worth_tuning(node: DatasetNode) -> bool:
     return node.function is not None and (node.method != "map" or not node.function.is_light)
+
+
+def _sample(node: DatasetNode) -> Dataset | None:
+    """A dataset like `node`'s whose reading changes nothing: no seed, no cache and no state."""
+    if _may_hold_state(node) or node.method in (CONVERTED, "from_generator", "variant"):
+        return None
+    inputs = list(map(_sample, node.inputs))
+    if any(one is None for one in inputs):
+        return None
+    if node.method in ("shuffle", "cache"):
+        return inputs[0]
+    is_same = all(new is old.dataset for new, old in zip(inputs, node.inputs, strict=True))
+    return rebuild.rebuild(node, inputs) if is_same or rebuild.can_rebuild(node) else None
 
 
 class _Tuner:
@@ -129,10 +143,17 @@ class _Tuner:
     def _map(self, node: DatasetNode, source: Dataset) -> Dataset:
         assert node.function
         if node.function.python_functions:
+            sample = None if _may_hold_state(node) else _sample(node.inputs[0])
             try:
                 return self._in_workers(
-                    node, lambda: python_steps.map_in_workers(node, source, self._convert)
+                    node, lambda: python_steps.map_in_workers(node, source, self._convert, sample)
                 )
+            except NeedsNoCore as reason:
+                calls = max(_WAITING_CALLS, int(getattr(node.dataset, "_num_parallel_calls", 1)))
+                if not reason.waits:
+                    raise
+                self._changed(node, f"mostly waits, and now has num_parallel_calls={calls}")
+                return rebuild.parallel_map(node.dataset, source, calls)
             except Immovable as reason:
                 if node.is_parallel or _may_hold_state(node):
                     raise
