@@ -1,5 +1,7 @@
 """Sources built on other libraries' objects."""
 
+import itertools
+import operator
 import sqlite3
 
 import h5py
@@ -9,6 +11,7 @@ import pandas as pd
 import pytest
 from keras.src.legacy.preprocessing.image import ImageDataGenerator
 
+from tests.converter import forms
 from tests.converter.helpers import draws, ids, load, load_all, pids, take, without_pids
 from tfthroughput import to_tf_dataset
 from tfthroughput._util.notices import ConverterWarning
@@ -203,3 +206,20 @@ def test_a_module_that_is_loaded_lazily_reaches_the_workers():
     rows = take(to_tf_dataset(batches, workers=2))
     assert ids(rows) == list(range(12))
     assert len(pids(rows)) > 2
+
+
+@parallel
+def test_a_flow_beside_scratch_attributes_stays_parallel():
+    def noting(images, notes):
+        operator.methodcaller("__setattr__", "shape", images.shape)(notes)
+        return images
+
+    def batches(notes):
+        for images, labels in zip(flow(), flow(), strict=True):
+            yield noting(images[0], notes), labels[1]
+
+    found = list(to_tf_dataset(batches(forms.Slices()), workers=2).take(30).as_numpy_iterator())
+    assert [labels.tolist() for _, labels in found] == [
+        y.tolist() for _, y in itertools.islice(flow(), 30)
+    ]
+    assert len({images[0, 0, 0, 2] for images, _ in found[20:]}) == 2

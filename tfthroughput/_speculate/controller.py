@@ -126,7 +126,8 @@ class Controller:
         self._waited_s = channel.waited_s
         self.cursor_since = time.perf_counter()
         self._apply_edits, self._modules = apply_edits, set(sys.modules)
-        self._accepted_in_a_row, self._may_go_light = 0, False
+        self._accepted_in_a_row = 0
+        self._may_go_light = self._may_be_scratch = False
 
     def next_iteration(self, index: int) -> Iteration:
         number, self._count = self._count, self._count + 1
@@ -322,8 +323,8 @@ class Controller:
             differs = first_difference(evidence.before, inspection.before)
             changed = None if has_cursor else first_difference(evidence.before, evidence.after)
             accesses = evidence.accesses if differs else inspection.identified(evidence.accesses)
-            if (differs or changed) and _differs_only_where_it_wrote(evidence, inspection.before):
-                self._try_tracking(iteration)
+            if differs or changed:
+                self._may_be_scratch |= _differs_only_where_it_wrote(evidence, inspection.before)
             if differs or not inspection.has_same_items(evidence.reads):
                 why = f"workers cannot foresee `{differs or 'its items'}`"
             elif changed or evidence.has_changed_items:
@@ -340,11 +341,12 @@ class Controller:
                 runtime.tracker.history.add(accesses)
             return proposal
         self._channel.send(Release(iteration.number))
-        if why and self._has_jumped and (self._limits.share[1] > 1 or not differs):
-            self.restart(iteration, why)
         # Each worker's first result may differ, if something is set up on first use.
         allowed = 1 + proposal.workers + len(self._rejected) // 4
-        if why and (is_final or sum(self._rejected) > allowed):
+        must_restart = self._has_jumped and (self._limits.share[1] > 1 or not differs)
+        if why and (must_restart or is_final or sum(self._rejected) > allowed):
+            if self._may_be_scratch:
+                self._try_tracking(iteration)
             self._go_serial(iteration, why)
         return None
 

@@ -126,7 +126,7 @@ class Runtime:
         self.pins, self.is_top, self.is_watching = 0, False, False
         self.streams, self.cursor = RandomStreams(), _Cursor()
         self.current: CountedIteration | None = None
-        self._is_stepping = False
+        self._is_stepping = self._is_in_step = False
         self.freeze: Callable[[bool], None] | None = None
         self.tracker: Tracker | None = None
         self.place = [-(1 << 62), 0]
@@ -145,9 +145,10 @@ class Runtime:
         return bool(self.pins) or not self.full
 
     def is_in_payload(self) -> bool:
-        return self.full and not self.pins
+        return self.full and not self.pins and not self._is_in_step
 
     def payload(self) -> bool:
+        self._is_in_step = False
         if self.is_seeding and self.full and not self.pins and not self.streams.in_payload:
             self.place[1] += 1
             self.streams.to_payload(tuple(self.place), self.current is not None, self.is_watching)
@@ -193,12 +194,14 @@ class Runtime:
             was_payload, self._is_stepping = self.streams.in_payload, True
             if was_payload and not (is_plain or is_rewritten):
                 self.streams.to_cursor()
+            was_in_step, self._is_in_step = self._is_in_step, not is_rewritten
             try:
                 return function(*args, **kwargs)
             finally:
                 self._is_stepping = False
                 if was_payload:
                     self.payload()
+                self._is_in_step = was_in_step
 
         return call
 
