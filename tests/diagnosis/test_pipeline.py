@@ -57,7 +57,7 @@ CASES = {
         ],
     ),
     "unbatched-map": (
-        pipeline(stage("map", 3e-5, batch_s=0.2)),
+        pipeline(stage("map", 5e-4, batch_s=0.2, is_light=True)),
         "Move batch() before",
         [pipeline(stage("map", 3e-5), **FED), pipeline(AUGMENT)],
     ),

@@ -77,6 +77,12 @@ def test_time_goes_to_its_own_stage_however_the_pipeline_is_optimised(build):
 
 
 @needs_counters
+def test_a_map_that_is_fused_with_its_batch_still_counts_samples():
+    mapped = profiled(Dataset.range(999).map(double, 2).batch(50))[1]
+    assert (mapped.elements >= 6 * 50, mapped.element_bytes) == (True, 8)
+
+
+@needs_counters
 def test_the_time_inside_an_interleave_is_its_own():
     data = Dataset.range(99).interleave(plain(lambda n: Dataset.range(4).map(nap)), 2)
     assert profiled(data)[-1].element_s >= 0.009

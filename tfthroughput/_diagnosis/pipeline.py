@@ -30,7 +30,9 @@ def _has_many_passes(run: Measurements, stage: Stage) -> bool:
 def _is_cheap(stage: Stage, limits: Thresholds) -> bool:
     is_per_sample = stage.method == "map" and not _BATCHES.isdisjoint(stage.downstream)
     is_own = not stage.runs_python and not stage.is_from_a_helper
-    return is_per_sample and is_own and (stage.element_s or 1.0) < limits.cheap_element_s
+    # On a busy machine, the wait for a core counts in a call's time.
+    most_s = limits.cheap_element_s * (10 if stage.is_light else 1)
+    return is_per_sample and is_own and (stage.element_s or 1.0) < most_s
 
 
 def _in_parallel(

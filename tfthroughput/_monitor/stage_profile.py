@@ -135,6 +135,7 @@ def _describe(node: DatasetNode, downstream: list[DatasetNode]) -> Stage:
         runs_python=bool(function and function.python_functions),
         is_random=bool(function and function.is_random)
         or (node.method == "shuffle" and node.dataset._reshuffle_each_iteration is not False),
+        is_light=bool(function and function.is_light),
         holds_state=bool(function and function.writes_state),
         buffer_size=int(node.dataset._buffer_size) if node.method == "shuffle" else None,
         cycle_length=cycle_length if cycle_length > 0 else None,
@@ -217,6 +218,10 @@ class StageProfile:
         then = self._read.get(counter.id, (0, 0, 0))
         return (now[0] - then[0]) / 1e9, now[1] - then[1], now[2] - then[2]
 
+    def _batch_size_after(self, index: int) -> int:
+        batches = (node for node, n in self._index.items() if n > index and node.method == "batch")
+        return next((int(node.dataset._batch_size) for node in batches), 1)
+
     def _add(self, model: Any) -> None:
         counters, now = model.nodes, time.perf_counter()
         if not self._last or model.output not in counters:
@@ -226,7 +231,8 @@ class StageProfile:
             index = self._index[node]
             work, (seconds, elements, size) = self._work[index], self._gained(counter)
             work.seconds += seconds
-            work.elements += elements
+            is_fused = counter.name == "MapAndBatch"  # It counts batches, and not calls.
+            work.elements += elements * (self._batch_size_after(index) if is_fused else 1)
             work.bytes += size
             self._parallelism[index] = _parallelism(counter)
             for top in inner:
