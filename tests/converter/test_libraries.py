@@ -223,3 +223,37 @@ def test_a_flow_beside_scratch_attributes_stays_parallel():
         y.tolist() for _, y in itertools.islice(flow(), 30)
     ]
     assert len({images[0, 0, 0, 2] for images, _ in found[20:]}) == 2
+
+
+class Reshuffled:
+    """Reorders its list through another name whenever it runs out."""
+
+    def __init__(self):
+        self.order = list(range(8))
+
+    def by_item(self):
+        while True:
+            lists = []
+            lists.append(self.order)
+            for number in range(len(lists)):
+                lists[number][:] = lists[number][3:] + lists[number][:3]
+            for start in (0, 4):
+                yield load_all(self.order[start : start + 4])
+
+    def by_loop(self):
+        start = 0
+        while True:
+            if start == 8:
+                start = 0
+                for held in (self.order,):
+                    held[:] = held[3:] + held[:3]
+            start += 4
+            yield load_all(self.order[start - 4 : start])
+
+
+@parallel
+@pytest.mark.parametrize("form", ["by_item", "by_loop"])
+def test_a_list_that_is_reordered_through_another_name_stays_parallel(form):
+    rows = take(to_tf_dataset(getattr(Reshuffled(), form)(), workers=2), 20)
+    assert ids(rows) == ids(itertools.islice(getattr(Reshuffled(), form)(), 20))
+    assert len(pids(rows[-8:])) == 2

@@ -145,7 +145,9 @@ def seed_libraries(key: Callable[[], int], used: Iterable[str]) -> None:
     modules = {name: sys.modules[name] for name in wanted if name in sys.modules}
     small = key() % (2**31 - 1) if modules else 0
     if "imgaug" in modules:
-        modules["imgaug"].seed(small)
+        state = random_state(SHARED[0])
+        modules["imgaug"].seed(small)  # A process's first call draws from NumPy's stream.
+        set_random_state(SHARED[0], state)
     if "cv2" in modules:
         modules["cv2"].setRNGSeed(small)
     if "torch" in sys.modules and modules.keys() & {"torch", "torchvision", "torchaudio"}:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from tfthroughput._rewrite import calls
 from tfthroughput._rewrite.effects import overlap, root_of
 from tfthroughput._rewrite.flow import JUMPS, Flow, Node
-from tfthroughput._rewrite.normalise import appended, bodies, is_yield
+from tfthroughput._rewrite.normalise import appended, bodies, is_yield, name_of
 
 # How much of a statement runs: its thin form, or all of it. A statement that is absent is skipped.
 THIN, WHOLE = 1, 2
@@ -55,8 +55,34 @@ def lasting_writes(flow: Flow, block: list[Node], outer_names: set[str]) -> Iter
         for path in effects.advances if is_scratch else effects.changes | effects.advances:
             root = root_of(path)
             binders = {w for name, w in node.reaching if name == root and name in w.effects.binds}
-            if not binders or binders - members:
+            if not binders or binders - members or _changes_an_alias(node, root):
                 yield node, level_for(node, path)
+
+
+def _changes_an_alias(node: Node, name: str) -> bool:
+    """Whether `node` reorders an attribute by another name, as in `for o in (self.x, self.y)`."""
+    statement = node.statement
+    changed: ast.expr | None = None
+    if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Subscript):
+        target = statement.targets[0]
+        changed = target.value if ast.unparse(target.slice) == ":" else None
+    elif isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        call = statement.value
+        changed = call.args[0] if call.args and name_of(call.func) == "shuffle" else None
+    is_item = isinstance(changed, ast.Subscript) and isinstance(changed.value, ast.Name)
+    if not (is_item or isinstance(changed, ast.Name)):
+        return False
+    for writer in (writer for path, writer in node.reaching if path == name):
+        made, values = writer.statement, []
+        if isinstance(made, ast.Assign):
+            values = getattr(made.value, "elts", []) if is_item else [made.value]
+        elif isinstance(made, ast.For) and not is_item:
+            values = getattr(made.iter, "elts", [])
+        elif is_item and (added := appended(made)):
+            values = added.args
+        if any(isinstance(v, ast.Attribute) and name_of(v.value) == "self" for v in values):
+            return True
+    return False
 
 
 class Slicer:
