@@ -73,7 +73,8 @@ def _changes_an_alias(node: Node, name: str) -> bool:
     if not (is_item or isinstance(changed, ast.Name)):
         return False
     for writer in (writer for path, writer in node.reaching if path == name):
-        made, values = writer.statement, []
+        made = writer.statement
+        values: list[ast.expr] = []
         if isinstance(made, ast.Assign):
             values = getattr(made.value, "elts", []) if is_item else [made.value]
         elif isinstance(made, ast.For) and not is_item:
