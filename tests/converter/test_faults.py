@@ -418,3 +418,25 @@ def test_a_module_that_picks_its_gpu_on_import_still_sees_none(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delitem(sys.modules, "picks_gpu", raising=False)
     assert list(Loader(importlib.import_module("picks_gpu").batches())) == ["-1"]
+
+
+def test_a_monitored_fit_and_a_stepped_dataset_leave_no_errors_on_the_console(tmp_path):
+    text = """
+        import keras, numpy as np
+        from tfthroughput import ThroughputMonitor, to_tf_dataset
+
+        def batches():
+            while True:
+                yield np.zeros((2, 1), "float32"), np.zeros(2, "float32")
+
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        dataset = to_tf_dataset(batches(), workers=0)
+        model.fit(dataset, steps_per_epoch=25, callbacks=[ThroughputMonitor()], verbose=0)
+        next(dataset)
+        print("finished")
+    """
+    output = output_of(script(tmp_path, text, TF_CPP_MIN_LOG_LEVEL="0"))
+    assert "finished" in output
+    assert "NOT_FOUND" not in output
+    assert "Error occurred" not in output

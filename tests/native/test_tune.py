@@ -280,3 +280,11 @@ def test_python_that_needs_no_core_gets_no_workers(pause_s, words, monkeypatch, 
     load = plain(lambda n: tf.numpy_function(lambda n: time.sleep(pause_s) or n, [n], tf.int64))
     assert_same(lambda: Dataset.range(5).shuffle(5, seed=1).map(load), passes=1)
     assert words in capsys.readouterr().out
+
+
+def test_calls_that_wait_are_not_limited_to_one_a_core(monkeypatch):
+    monkeypatch.setattr(python_steps, "_WORTH_A_WORKER_S", 0.05)
+    load = plain(lambda n: tf.numpy_function(lambda n: time.sleep(0.11) or n, [n], tf.int64))
+    tuned = tune(Dataset.range(5).map(load))
+    assert tuned.options().threading.private_threadpool_size > 16
+    assert [int(n) for n in tuned] == list(range(5))

@@ -17,6 +17,7 @@ from tfthroughput._util.log import tolerating
 
 UNREADABLE = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 MOST_NODES = 200
+WAITING_CALLS = 16  # How many calls at a time `tune` gives to Python that mostly waits.
 CONVERTED = "to_tf_dataset"
 FILE_READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset")
 

@@ -66,10 +66,10 @@ def _for_converted(run: Measurements, converter: Converter, limits: Thresholds) 
     if run.free_cores is not None and run.free_cores < min(run.cores, converter.workers) / 2:
         return "Other programs hold the cores that the workers need. Stop them, or wait for them."
     if converter.busy_fraction is not None and converter.busy_fraction < 0.5:
-        return (
-            "The workers are mostly idle, so more would not help. Use longer passes, or see "
-            "in explain() whether the slow lines are cursor or tail, which workers don't share."
-        )
+        text = "The workers are mostly idle, as they are between epochs: use more steps an epoch"
+        if converter.strategy == "rewritten":
+            text += ", or see in explain() whether the slow lines are cursor or tail"
+        return f"{text}."
     if source.cpu_fraction is not None and source.cpu_fraction < limits.cpu_source_fraction:
         return (
             "The workers are often off the CPU. Unless other programs hold the cores, that is "
@@ -77,8 +77,7 @@ def _for_converted(run: Measurements, converter: Converter, limits: Thresholds) 
         )
     if converter.workers < run.cores - 1:
         return f"Only {converter.workers} of {run.cores} cores have a worker: raise workers=."
-    cache = ", keep its fixed part with cache=," if source.is_finite else ","
-    return f"The cores are the limit. Make the source do less{cache} or get more cores."
+    return "The cores are the limit. Make the source do less, or get more cores."
 
 
 def _for_torch_loader(run: Measurements, workers: int, limits: Thresholds) -> str:
@@ -109,9 +108,7 @@ def _for_pipeline(run: Measurements, limits: Thresholds) -> Advice:
         else:
             text = f"Make {label(stage)} do less, or get more cores or faster storage."
             if (stage.parallelism or 1) > 1 and not stage.asks_parallel:
-                text += (
-                    " TensorFlow has made it parallel already, so num_parallel_calls adds nothing."
-                )
+                text += " TensorFlow has made it parallel already."
         return Advice(f"{text} {at_best(run)}")
     action = "Wrap the dataset in tfthroughput.tune()"
     if run.source.hot_lines:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tfthroughput._core.dataset_graph import WAITING_CALLS
 from tfthroughput._diagnosis import prediction, words
 from tfthroughput._diagnosis.findings import Finding
 from tfthroughput._diagnosis.measurements import Measurements, Stage
@@ -69,11 +70,11 @@ def serial_map(run: Measurements, limits: Thresholds) -> Finding | None:
     if not stage or stage.method != "map" or _is_cheap(stage, limits):
         return None
     if stage.runs_python:
-        if _computes(run, limits):
+        if _computes(run, limits) or (stage.parallelism or 1) >= WAITING_CALLS:
             return None
         at_once = words.counted(stage.parallelism or 1, "call")
         message = f"{_cost(stage)}, mostly waiting, and makes {at_once} at a time."
-        fix, step_s = _in_parallel(run, stage, limits.most_workers, _TUNE)
+        fix, step_s = _in_parallel(run, stage, WAITING_CALLS, _TUNE)
         return Finding("serial-map", message, fix, step_s=step_s)
     if stage.parallelism != 1 or run.cores == 1:
         return None

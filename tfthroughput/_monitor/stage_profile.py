@@ -171,7 +171,7 @@ class StageProfile:
         self._parallelism: dict[int, int] = {}
         self._iterator: weakref.ref | None = None
         self._read: dict[int, tuple[int, int, int]] = {}
-        self._is_readable = True
+        self._is_readable = self._has_counters = True
         self._polled_at = 0.0
 
     def follow(self, dataset: Any) -> None:
@@ -179,6 +179,8 @@ class StageProfile:
         with self._lock, tolerating("read the dataset's stages", *_errors()):
             if self._last is None:
                 last = read_dataset(dataset)
+                # Asking for counters that are not kept makes TensorFlow print an error.
+                self._has_counters = dataset.options().autotune.enabled is not False
                 nodes, stages = zip(*_with_downstream(last, []), strict=True)
                 self._left_out = set(filter(_is_left_out, nodes))
                 self._index = {node: n for n, node in enumerate(nodes)}
@@ -190,7 +192,7 @@ class StageProfile:
             is_known = self._iterator and self._iterator() is iterator
             if self._last and not is_known and hasattr(iterator, "_iterator_resource"):
                 self.iterators += 1
-                self._is_readable = True
+                self._is_readable = self._has_counters
                 self._iterator, self._read = weakref.ref(iterator), {}
                 self._polled_at = time.perf_counter()
 

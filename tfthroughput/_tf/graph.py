@@ -6,6 +6,7 @@ The end of an epoch is noticed behind the prefetch buffer, so that reading ahead
 finishing. A pull that has nothing returns within a moment, so TensorFlow can always cancel it.
 """
 
+import atexit
 import functools
 import itertools
 import weakref
@@ -195,7 +196,18 @@ class _Converted(tf.data.Dataset):
         stream, self._stream = self._stream or self._iterator(), None
         batch = next(stream)
         self._stream = stream
+        _stepped.add(self)
         return batch
+
+
+_stepped: "weakref.WeakSet[_Converted]" = weakref.WeakSet()
+
+
+@atexit.register
+def _drop_streams() -> None:
+    """TensorFlow prints an error for an iterator that outlives the interpreter."""
+    for dataset in _stepped:
+        dataset._stream = None
 
 
 def _unwrapped(method: Any) -> Any:

@@ -14,6 +14,7 @@ from tfthroughput._core.dataset_graph import (
     CONVERTED,
     FILE_READERS,
     UNREADABLE,
+    WAITING_CALLS,
     DatasetNode,
     read_dataset,
 )
@@ -26,7 +27,6 @@ from tfthroughput._util.usercode import place
 
 # These may stop before their input has ended.
 _CUTS = ("take", "zip")
-_WAITING_CALLS = 16
 
 
 def _label(node: DatasetNode) -> str:
@@ -66,7 +66,7 @@ class _Tuner:
 
     def __init__(self, last: DatasetNode, convert: Convert) -> None:
         self.notes: list[str] = []
-        self._convert = convert
+        self._convert, self._waiting_calls = convert, 0
         self._functions = [node.function for node in last.in_order() if node.function]
         self._has_writer = any(function.writes_state for function in self._functions)
 
@@ -149,9 +149,10 @@ class _Tuner:
                     node, lambda: python_steps.map_in_workers(node, source, self._convert, sample)
                 )
             except NeedsNoCore as reason:
-                calls = max(_WAITING_CALLS, int(getattr(node.dataset, "_num_parallel_calls", 1)))
+                calls = max(WAITING_CALLS, int(getattr(node.dataset, "_num_parallel_calls", 1)))
                 if not reason.waits:
                     raise
+                self._waiting_calls += calls
                 self._changed(node, f"mostly waits, and now has num_parallel_calls={calls}")
                 return rebuild.parallel_map(node.dataset, source, calls)
             except Immovable as reason:
@@ -187,6 +188,14 @@ class _Tuner:
         self.notes.append("The pipeline now ends with prefetch(AUTOTUNE).")
         return dataset.prefetch(tf.data.AUTOTUNE)
 
+    def with_threads(self, dataset: Dataset) -> Dataset:
+        """`dataset`, with a thread for each call that waits. TensorFlow has only one a core."""
+        if not self._waiting_calls or dataset.options().threading.private_threadpool_size:
+            return dataset
+        options = tf.data.Options()
+        options.threading.private_threadpool_size = self._waiting_calls + machine.usable_cores()
+        return dataset.with_options(options)
+
 
 def tune_dataset(dataset: Dataset, convert: Convert) -> tuple[Dataset, Sequence[str]]:
     """The tuned dataset, and a sentence for each step that was changed or had to stay.
@@ -199,7 +208,7 @@ def tune_dataset(dataset: Dataset, convert: Convert) -> tuple[Dataset, Sequence[
     try:
         last = read_dataset(dataset)
         tuner = _Tuner(last, convert)
-        tuned: Any = tuner.prefetched(last, tuner.tuned(last))
+        tuned: Any = tuner.with_threads(tuner.prefetched(last, tuner.tuned(last)))
     except (*UNREADABLE, tf.errors.OpError) as error:
         logger.debug("Could not tune the dataset", exc_info=True)
         return dataset, [f"Nothing is changed, because the dataset cannot be read: {error}."]
