@@ -110,9 +110,9 @@ def flips_in_place(records):
         yield rows + len(record)
 
 
-def test_the_notice_shows_the_line_that_names_what_changed_and_stands_at_the_call():
+def test_the_notice_shows_the_line_that_names_what_changed_and_stands_at_the_users_line():
     with pytest.warns(ConverterWarning, match=r"record = records\[") as caught:
-        take(to_tf_dataset(flips_in_place([[], [], []]), workers=3))
+        list(to_tf_dataset(flips_in_place([[], [], []]), workers=3))
     assert caught[0].filename == __file__
 
 
@@ -154,8 +154,9 @@ def test_large_things_that_are_only_read_stay_parallel_and_shared():
     rows = take(iterator, 25)
     assert ids(rows) == list(range(6, 31))
     assert len(pids(rows[-8:])) > 1
-    for memory in (psutil.Process(pid).memory_info() for pid in pids(rows)):
-        assert memory.rss - memory.shared < array.nbytes / 2
+    for pid in pids(rows):
+        anonymous = [m for m in psutil.Process(pid).memory_maps() if not m.path.startswith("/")]
+        assert sum(m.private_dirty for m in anonymous) < array.nbytes / 2
     assert array.flags.writeable
 
 

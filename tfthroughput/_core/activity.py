@@ -25,7 +25,7 @@ class ReuseStatus:
 
 
 @dataclass(frozen=True)
-class FeedStatus:
+class LoaderStatus:
     """One converted dataset. Counters run from its creation: subtract two readings.
 
     Attributes:
@@ -60,17 +60,17 @@ class FeedStatus:
     reuse: ReuseStatus | None = None
 
 
-class Feed(Protocol):
-    def status(self) -> FeedStatus: ...
+class HasStatus(Protocol):
+    def status(self) -> LoaderStatus: ...
 
 
-_feeds: "weakref.WeakSet[Feed]" = weakref.WeakSet()
+_loaders: "weakref.WeakSet[HasStatus]" = weakref.WeakSet()
 
 
-def register(feed: Feed) -> None:
-    _feeds.add(feed)
+def register(loader: HasStatus) -> None:
+    _loaders.add(loader)
 
 
-def feed_statuses() -> list[FeedStatus]:
+def loader_statuses() -> list[LoaderStatus]:
     """The status of every converted dataset that is still alive."""
-    return [feed.status() for feed in list(_feeds)]
+    return [loader.status() for loader in list(_loaders)]

@@ -232,14 +232,14 @@ class Pipeline:
             return os.link(old.path, cache.path)
         cache.path = old.path
 
-    def status(self) -> activity.FeedStatus:
+    def status(self) -> activity.LoaderStatus:
         runner, plan = self.runner, self.runner.plan
         all_stats = [owner.pools.stats for owner in (runner, self._mapper) if owner]
         lines: dict[tuple[str, int], float] = {}
         for line, seconds in (item for s in all_stats for item in list(s.line_seconds.items())):
             lines[line] = lines.get(line, 0.0) + seconds
         threads = runner.pools.thread_executor.threads
-        return activity.FeedStatus(
+        return activity.LoaderStatus(
             key=id(self),
             strategy=plan.strategy,
             reason=plan.reason,

@@ -36,7 +36,7 @@ def _hot_lines(seconds: Counter[Line]) -> tuple[HotLine, ...]:
 
 @dataclass
 class _FeedWork:
-    status: activity.FeedStatus
+    status: activity.LoaderStatus
     elements: int = 0
     warmup_elements: int = 0
     busy_s: float = 0.0
@@ -150,7 +150,7 @@ class SourceProfile:
         """Reads the converter's counters. What they have gained is this loop's if `count`."""
         with self._lock:
             now = time.perf_counter()
-            for status in activity.feed_statuses():
+            for status in activity.loader_statuses():
                 work = self._feeds.setdefault(status.key, _FeedWork(status))
                 old, work.status = work.status, status
                 if count:

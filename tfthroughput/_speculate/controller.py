@@ -127,7 +127,8 @@ class Controller:
         self.cursor_since = time.perf_counter()
         self._apply_edits, self._modules = apply_edits, set(sys.modules)
         self._accepted_in_a_row = 0
-        self._may_go_light = self._may_be_scratch = False
+        self._may_go_light = False
+        self._looked_like_scratch: set[bool] = set()  # One result may look so by chance.
 
     def next_iteration(self, index: int) -> Iteration:
         number, self._count = self._count, self._count + 1
@@ -324,7 +325,8 @@ class Controller:
             changed = None if has_cursor else first_difference(evidence.before, evidence.after)
             accesses = evidence.accesses if differs else inspection.identified(evidence.accesses)
             if differs or changed:
-                self._may_be_scratch |= _differs_only_where_it_wrote(evidence, inspection.before)
+                is_scratch = _differs_only_where_it_wrote(evidence, inspection.before)
+                self._looked_like_scratch.add(is_scratch)
             if differs or not inspection.has_same_items(evidence.reads):
                 why = f"workers cannot foresee `{differs or 'its items'}`"
             elif changed or evidence.has_changed_items:
@@ -345,7 +347,7 @@ class Controller:
         allowed = 1 + proposal.workers + len(self._rejected) // 4
         must_restart = self._has_jumped and (self._limits.share[1] > 1 or not differs)
         if why and (must_restart or is_final or sum(self._rejected) > allowed):
-            if self._may_be_scratch:
+            if self._looked_like_scratch == {True}:
                 self._try_tracking(iteration)
             self._go_serial(iteration, why)
         return None
