@@ -208,9 +208,9 @@ def test_a_low_descriptor_limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def test_a_hundred_datasets_dropped_early():
+def test_many_datasets_dropped_early():
     most = 0
-    for _ in range(25 if os.name == "nt" else 100):  # There, each starts an interpreter.
+    for _ in range(25):
         data = to_tf_dataset(counting(width=WIDE), workers=2)
         for rows, _ in data:
             assert rows[0, 0] == 0

@@ -17,7 +17,7 @@ def nothing_is_left_behind():
     interval = sys.getswitchinterval()
     yield
     for thread in threading.enumerate():
-        if thread.name in ("tfthroughput", "tfthroughput-gpu", "tfthroughput-gpu-log"):
+        if thread.name in ("tfthroughput-monitor", "tfthroughput-gpu", "tfthroughput-gpu-log"):
             thread.join(120)
             assert not thread.is_alive(), thread.name
     assert sys.getswitchinterval() == interval

@@ -77,7 +77,7 @@ def test_nor_does_a_system_that_has_no_more_threads(model, monkeypatch, capsys):
     start = threading.Thread.start
 
     def refuse_ours(thread):
-        if thread.name.startswith("tfthroughput"):
+        if thread.name.startswith("tfthroughput-"):
             raise RuntimeError("can't start new thread")
         start(thread)
 

@@ -118,7 +118,9 @@ class Session:
         self._warmup_cards = self._gpu.summary()
         self._gpu.start()
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="tfthroughput", daemon=True)
+        self._thread = threading.Thread(
+            target=self._watch, name="tfthroughput-monitor", daemon=True
+        )
         self.loop.resume()
         self._thread.start()
         atexit.register(self.close)
