@@ -235,3 +235,33 @@ def test_imgaugs_first_use_in_a_process_leaves_the_cursors_draws_alone():
 
     rows = [without_pids(take(Loader(batches(), workers=n, seed=1))) for n in (3, 1)]
     assert rows[0] == rows[1]
+
+
+GLOBAL_CHAIN = Chain()
+
+
+class UsesOnlyGlobals:
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        return GLOBAL_CHAIN(load(index))[None]
+
+
+@parallel
+def test_a_global_augmenter_behind_a_method_that_never_uses_self_gets_fresh_draws():
+    rows = [take(Loader(UsesOnlyGlobals(), workers=n, seed=1)) for n in (3, 1)]
+    assert len(set(draws(rows[0]))) == COUNT
+    assert without_pids(rows[0]) == without_pids(rows[1])
+
+
+@parallel
+def test_tensorflows_wrapper_of_the_flags_reaches_the_workers():
+    import tensorflow as tf
+
+    flags = tf.compat.v1.app.flags.FLAGS
+    if "first_sample" not in flags:
+        tf.compat.v1.app.flags.DEFINE_integer("first_sample", 5, "")
+    flags.mark_as_parsed()
+    rows = take(Loader((load(flags.first_sample + n)[None] for n in range(COUNT)), workers=2))
+    assert ids(rows) == list(range(5, 5 + COUNT))

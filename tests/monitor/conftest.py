@@ -37,9 +37,9 @@ def patience(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def own_feeds(monkeypatch):
+def own_loaders(monkeypatch):
     """A converted dataset of an earlier test may still be filling its buffer."""
-    monkeypatch.setattr(activity, "_feeds", weakref.WeakSet())
+    monkeypatch.setattr(activity, "_loaders", weakref.WeakSet())
 
 
 @pytest.fixture(autouse=True)

@@ -223,6 +223,7 @@ class Effects:
         is_own_method = receiver is not None and receiver == root_of(receiver) and reads
         if is_own_method and callees[0].is_method:
             parts: list[ast.AST] = []  # It reads the attributes that it names, not all of them.
+            self._add(reads, path_of(call.func))  # The guards find its globals through the object.
         else:
             parts = [call.func.value if receiver else call.func]  # type: ignore[attr-defined]
         for part in [*parts, *call.args, *call.keywords]:

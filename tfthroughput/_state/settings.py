@@ -26,7 +26,7 @@ def is_flags(value: Any) -> bool:
     """Whether this is absl's `FLAGS`, TensorFlow's wrapper of it, or a holder of one flag."""
     kind = type(value)
     is_theirs = (kind.__module__ or "").startswith(("absl.", "tensorflow."))
-    return is_theirs and kind.__name__ in ("FlagValues", "_FlagsWrapper", "FlagHolder")
+    return is_theirs and kind.__name__ in ("FlagValues", "_FlagValuesWrapper", "FlagHolder")
 
 
 def _registry(value: Any) -> Any:
