@@ -9,6 +9,7 @@ import pytest
 
 from tests.dashboard.browser import traces
 from tests.dashboard.logs import write_fit
+from tests.monitor.conftest import own_loaders  # noqa: F401
 from tfthroughput import watch
 from tfthroughput._monitor import sampler
 
