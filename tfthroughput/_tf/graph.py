@@ -191,6 +191,12 @@ class _Converted(tf.data.Dataset):
         iterator.__class__ = _unwrapping(iterator.__class__)
         return iterator
 
+    def __getattribute__(self, name: str) -> Any:
+        # Keras 2 refuses a dataset that also looks like a generator. `next()` asks only the type.
+        if name == "__next__":
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
     def __next__(self) -> Any:
         """The next batch, as from a generator. After `StopIteration`, the next epoch begins."""
         stream, self._stream = self._stream or self._iterator(), None
