@@ -17,7 +17,7 @@ from tfthroughput._reuse.files import Stamp
 from tfthroughput._reuse.keys import GENERATORS, is_users, mark_of
 from tfthroughput._reuse.program import Program
 from tfthroughput._state.large import ATOMS
-from tfthroughput._util.usercode import is_library
+from tfthroughput._util.usercode import is_called_from, is_library
 
 _READ_EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
 # A pickle that names the user's classes brings in code that no key has read.
@@ -68,20 +68,10 @@ def note_file(path: str, stamp: Stamp | None = None) -> None:
         trace = trace.outer
 
 
-def _is_incidental() -> bool:
-    """Whether an event comes from an import that the steps set off, or from our own files."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith(_INCIDENTAL):
-            return True
-        frame = frame.f_back
-    return False
-
-
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if current.trace is None or not (event == "open" or event.startswith(_EFFECT_EVENTS)):
         return
-    if _is_incidental() or (event == "pickle.find_class" and is_library(args[0])):
+    if is_called_from(_INCIDENTAL) or (event == "pickle.find_class" and is_library(args[0])):
         return
     is_read = event in _READ_EVENTS and not (event == "open" and args[2] & _WRITING)
     if is_read and isinstance(args[0], str | bytes | os.PathLike):

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfthroughput._state.handles import BinaryFile
+from tfthroughput._util.usercode import is_called_from
 
 _ACTIONS = {
     "os.link": "writes a file",
@@ -44,16 +45,6 @@ tracks_offsets = False  # Set in a worker process while scratch state is tracked
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
-def _is_incidental() -> bool:
-    """Whether the event comes from an import, a progress bar or our own transport."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith(_INCIDENTAL):
-            return True
-        frame = frame.f_back
-    return False
-
-
 def watch_actions(is_cursor: Callable[[], bool], on_action: Callable[[str], None]) -> None:
     """Calls `on_action` before the cursor acts on the world. It cannot be undone."""
 
@@ -61,7 +52,7 @@ def watch_actions(is_cursor: Callable[[], bool], on_action: Callable[[str], None
         action = _ACTIONS.get(event)
         if event == "open" and args[2] & _WRITING and args[0] != os.devnull:
             action = "writes a file"
-        if action and is_cursor() and not _is_incidental():
+        if action and is_cursor() and not is_called_from(_INCIDENTAL):
             on_action(action)
 
     sys.addaudithook(hook)

@@ -95,3 +95,13 @@ def is_library(module: str | None) -> bool:
         file = getattr(sys.modules.get(package), "__file__", None)
         return not (file and is_user_file(file))
     return package in _WELL_KNOWN
+
+
+def is_called_from(modules: tuple[str, ...]) -> bool:
+    """Whether this thread's stack has a frame of a module whose name starts with one of these."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith(modules):
+            return True
+        frame = frame.f_back
+    return False
