@@ -50,6 +50,19 @@ def loader(load, workers, batch):
     return Loader(workloads.generator(load), workers=workers, batch_size=batch)
 
 
+def indexed_loader(load, workers, batch):
+    """The form that the peers get, and the one that may run on threads."""
+    from tfthroughput import Loader
+
+    return Loader(workloads.Indexed(load, 10**8), workers=workers, batch_size=batch)
+
+
+def indexed_dataset(load, workers, batch):
+    from tfthroughput import to_tf_dataset
+
+    return to_tf_dataset(workloads.Indexed(load, 10**8), workers=workers, batch_size=batch)
+
+
 def from_generator(load, workers, batch):
     import tensorflow as tf
 
@@ -159,6 +172,8 @@ def bare_processes(load, workers, batch):
 LOADERS = {
     "to_tf_dataset": ("tensorflow", ours),
     "Loader": ("numpy", loader),
+    "to_tf_dataset, indexed": ("tensorflow", indexed_dataset),
+    "Loader, indexed": ("numpy", indexed_loader),
     "limit": ("numpy", bare_processes),
     "from_generator": ("tensorflow", from_generator),
     "PyDataset threads": ("keras", py_dataset),
@@ -170,6 +185,7 @@ LOADERS = {
 }
 OURS = ("to_tf_dataset", "Loader")
 ONLY_FOR = {"limit": ["python", "jpeg"], "SPDL into tf.data": ["large"]}
+ONLY_FOR |= {f"{name}, indexed": ["large"] for name in OURS}
 
 
 def measure(build, workload, seconds):
@@ -188,7 +204,8 @@ def measure(build, workload, seconds):
         read(next(batches))
         times.append(time.perf_counter())
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    memory = sum(p.memory_full_info().pss for p in family if p.status() != psutil.STATUS_ZOMBIE)
+    figures = [p.memory_full_info() for p in family if p.status() != psutil.STATUS_ZOMBIE]
+    memory = sum(getattr(figure, "pss", figure.uss) for figure in figures)  # Windows has no PSS.
     # The slope of a fitted line is not upset by batches that arrive in bursts.
     rate = 1 / np.polyfit(np.arange(len(times)), times, 1)[0]
     getattr(batches, "close", lambda: None)()
@@ -219,7 +236,7 @@ def draw(rates, path):
     figure = Figure(figsize=(11, 1 + 1.25 * len(rates) // 2), layout="constrained")
     panels = figure.subplots(-(-len(rates) // 3), 3, squeeze=False).ravel()
     for axes, (workload, by_loader) in zip(panels, rates.items(), strict=False):
-        colours = ["#0072b2" if name in OURS else "#aaaaaa" for name in by_loader]
+        colours = ["#0072b2" if name.startswith(OURS) else "#aaaaaa" for name in by_loader]
         bars = axes.barh(list(by_loader), list(by_loader.values()), color=colours)
         axes.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=8)
         axes.set_title(f"{workload}, batches/s", loc="left", fontsize=10)

@@ -32,7 +32,8 @@ def wine(*command):
         "WINEPREFIX": str(HOME.absolute() / "prefix"),
         "WINEDEBUG": "-all",
         # No .NET and no browser engine to download, and Microsoft's C runtime, which NumPy needs.
-        "WINEDLLOVERRIDES": "mscoree=;mshtml=;ucrtbase=n,b",
+        # Without the mount manager, which each `stat` would ask, a worker starts in half the time.
+        "WINEDLLOVERRIDES": "mscoree=;mshtml=;ucrtbase=n,b;mountmgr.sys=",
         "WINEPATH": f"{on_drive(BASE)};{on_drive(BASE / 'Library' / 'bin')}",
         "PYTHONUNBUFFERED": "1",
     }
@@ -71,7 +72,11 @@ def main(arguments):
     if not (VENV / "pyvenv.cfg").exists():
         create()
     install()
-    return wine(VENV / "Scripts" / "python.exe", *(arguments or TESTS))
+    arguments = arguments or TESTS
+    if "pytest" in arguments:
+        # Each system call goes through Wine's server, which answers far sooner on the same core.
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    return wine(VENV / "Scripts" / "python.exe", *arguments)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 import traceback
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -130,8 +131,11 @@ def test_a_death_in_the_middle_of_a_write_loses_nothing(monkeypatch):
     rows = take(iterator, 12)
     time.sleep(0.5)
     psutil.Process(int(rows[-1][0, 2])).kill()
-    with pytest.warns(ConverterWarning, match="no data is lost"):
+    with warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always")
         assert ids(rows + take(iterator)) == list(range(40))
+    # Windows buffers whole messages, so the worker may have had no task left.
+    assert os.name == "nt" or "no data is lost" in str(notices[-1].message)
 
 
 def open_missing(sample):

@@ -3,7 +3,7 @@
 import functools
 import threading
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tfthroughput._core import seeding
 from tfthroughput._core.elements import Block
@@ -16,9 +16,16 @@ from tfthroughput._exec.pool import WorkerPool
 from tfthroughput._exec.process import ProcessExecutor
 from tfthroughput._exec.scheduler import Scheduler
 from tfthroughput._speculate.job import JOB_MODULES, SourceJob
-from tfthroughput._speculate.mapping import InProcessMapJob, MapJob, MapStage, arguments_of
+from tfthroughput._speculate.mapping import (
+    InProcessMapJob,
+    MapJob,
+    MapStage,
+    arguments_of,
+    map_on_thread,
+)
 from tfthroughput._speculate.start_check import StartCheck
-from tfthroughput._state import loops, snapshot
+from tfthroughput._speculate.threads import ThreadTuner
+from tfthroughput._state import loops, snapshot, thread_copy
 from tfthroughput._state.generators import Call
 from tfthroughput._state.pickling import Uncopyable
 from tfthroughput._state.source import Source
@@ -39,6 +46,7 @@ class Pools:
         leaders: For the processes that run a source in order, always on this machine.
         local: `workers` if they are on this machine, and else `leaders`.
         threads: For the user's own objects.
+        thread_tuner: Has the threads that stand in for `workers`, where those are slower.
         lock: Held during each call on the user's own objects.
     """
 
@@ -58,9 +66,22 @@ class Pools:
         self.local = self.workers if executor is processes else self.leaders
         self.thread_executor = ThreadExecutor()
         self.threads = WorkerPool(self.thread_executor, self.stats)
+        self.thread_tuner = ThreadTuner(self.stats, options.is_local and not options.reuse)
+
+    def thread_template(self, capture: snapshot.Capture) -> Any | None:
+        """A copy for threads, if they are wanted and can run what was captured."""
+        if not self.thread_tuner.wants_threads:
+            return None
+        source = capture.own.source
+        twin = thread_copy.copy_for_thread(source.value)
+        with tolerating("look at the source", Uncopyable):
+            if twin is not None and snapshot.survey(source).digests == capture.walk.digests:
+                return twin
+        self.thread_tuner.reject("its code or its state is not safe on them")
+        return None
 
     def close(self) -> None:
-        for pool in (self.workers, self.leaders, self.threads):
+        for pool in (self.workers, self.leaders, self.threads, self.thread_tuner.pool):
             pool.close()
 
 
@@ -91,23 +112,29 @@ class MapRunner:
                 job = MapJob(capture.snapshot, key, reuse=reuse)
         except Uncopyable as error:
             self.stay_in_process(f"{error}, so it cannot be copied to a worker")
+        schedule = functools.partial(self._schedule, job, capture)
         return MapStage(
-            upstream, functools.partial(self._schedule, job), capture.own if capture else None
+            upstream, schedule, capture.own if capture else None, self.pools.thread_tuner
         )
 
     def _capture(self, source: Source) -> snapshot.Capture:
         walk = snapshot.survey(source)
         return snapshot.Capture(walk, *snapshot.take(source, walk, self._options.is_local))
 
-    def _schedule(self, job: MapJob | None, changed: str | None) -> Scheduler:
+    def _schedule(
+        self, job: MapJob | None, capture: snapshot.Capture | None, changed: str | None
+    ) -> Scheduler:
         pools, describe = self.pools, "element {} in `map_fn`".format
         if changed and not self._tracks_scratch:  # What changed may be scratch.
             self._tracks_scratch, changed = True, None
+            pools.thread_tuner.reject("it sets attributes")
         if changed:
             self.stay_in_process(f"it changes `{changed}`, which later calls may use")
-        if job is None or changed:
+        if job is None or capture is None or changed:
             return Scheduler(pools.threads, InProcessMapJob(self._function, pools.lock), describe)
         pools.autotuner.begin(pools.workers.executor.cores())
+        if (template := pools.thread_template(capture)) is not None:
+            return pools.thread_tuner.scheduler(template, map_on_thread, pools.autotuner.count)
         job = replace(job, tracks_scratch=self._tracks_scratch)
         return Scheduler(pools.workers, job, describe, pools.autotuner)
 

@@ -24,11 +24,12 @@ from tfthroughput._speculate.messages import End, Limits
 from tfthroughput._speculate.shards import ShardJob, ShardStage
 from tfthroughput._speculate.start_check import ProbeJob, StartCheck
 from tfthroughput._speculate.stream_stage import EpochStatus, StreamStage
+from tfthroughput._speculate.threads import items_by_threads
 from tfthroughput._state import changes, snapshot
 from tfthroughput._state.carry import Carried
 from tfthroughput._state.pickling import Uncopyable
 from tfthroughput._state.snapshot import Capture
-from tfthroughput._state.source import Source
+from tfthroughput._state.source import ENDED, Source
 from tfthroughput._util.notices import notify
 
 if TYPE_CHECKING:
@@ -78,6 +79,12 @@ class SourceRunner:
         self.may_be_endless = source.kind != "sharded" and source.length() is None
         self.scratch = "unknown"
         self.edited: set[str] = set()
+
+    @contextlib.contextmanager
+    def laid_over(self) -> Iterator[None]:
+        """Gives the user's objects, for a moment, the state that earlier epochs have left."""
+        with self.lock, self._carried.laid_over():
+            yield
 
     def make_plan(self) -> None:
         if (capture := self.capture()) and self.source.kind == "callable":
@@ -132,7 +139,7 @@ class SourceRunner:
     def capture(self) -> Capture | None:
         """The source as it is now; None if it must stay in this process."""
         try:
-            with self.lock, self._carried.laid_over():
+            with self.laid_over():
                 if not self.is_in_process:
                     walk = snapshot.survey(self.source)
                     old = self._capture.walk if self._capture else None
@@ -147,7 +154,7 @@ class SourceRunner:
         if self.source.kind == "indexed" and (hook := getattr(self.source.value, name, None)):
             key = seeding.mix(self.options.seed, name, epoch)
             seeded = contextlib.nullcontext() if self.is_in_process else seeding.borrowed(key)
-            with self.pools.lock, self.lock, self._carried.laid_over(), seeded:
+            with self.pools.lock, self.laid_over(), seeded:
                 hook()
 
     def begin_epoch(self, epoch: int) -> None:
@@ -193,11 +200,11 @@ class SourceRunner:
 
     def changes_in(self, capture: Capture, end: End) -> dict[Any, Any]:
         """The new values of what an epoch changed in its copy. Raises `Uncopyable`."""
-        with self.lock, self._carried.laid_over():
+        with self.laid_over():
             return changes.opened(end.changes, capture.own, capture.walk) if end.changes else {}
 
     def length(self) -> int | None:
-        with self.lock, self._carried.laid_over():
+        with self.laid_over():
             return self.source.length()
 
 
@@ -243,9 +250,8 @@ class SourceStage(Stage):
         if skip and job.limits.is_proven and self.status.may_jump and job.can_jump:
             job = replace(job, limits=replace(job.limits, may_jump=True))
         self.status.is_clean = job.limits.is_proven and job.limits.share[1] == 1
-        is_sharded = runner.source.kind == "sharded"
-        blocks = self._sharded(job, skip) if is_sharded else self._streamed(job, skip)
-        yield from self._watched(blocks)
+        read = {"sharded": self._sharded, "indexed": self._indexed}.get(runner.source.kind)
+        yield from self._watched((read or self._streamed)(job, skip))
         assert self.capture and self.status.end
         try:
             self.changed = runner.changes_in(self.capture, self.status.end)
@@ -263,6 +269,38 @@ class SourceStage(Stage):
         finally:
             is_serial = self._runner.plan.strategy == "serial"
             self._runner.scratch = "none" if is_serial else self.status.scratch
+
+    def _indexed(self, job: LeaderJob, skip: int) -> Blocks:
+        """From processes, or from threads for as long as those are quicker."""
+        runner, pools, status = self._runner, self._runner.pools, self.status
+        tuner, length = pools.thread_tuner, runner.length()
+        has_cursor = not job.rewrite or any(region.has_cursor for region in job.rewrite.regions)
+        if length is None or skip or job.limits.share[1] > 1 or has_cursor:
+            yield from self._streamed(job, skip)
+            return
+        status.on_loaded = tuner.note_process
+        with contextlib.closing(self._streamed(job, skip)) as blocks:
+            while (template := self._thread_template()) is None:
+                if (block := next(blocks, ENDED)) is ENDED:
+                    return
+                yield block  # type: ignore[misc]
+        indices = range(self.position, length)
+        yield from items_by_threads(tuner, template, indices, pools.autotuner.count)
+        if self.position < length:
+            yield from self._streamed(job, self.position)
+        else:
+            status.end = End(length)
+
+    def _thread_template(self) -> Any | None:
+        """Threads start from the epoch's first state, so nothing may have changed that."""
+        runner, is_unchanged = (
+            self._runner,
+            self.status.is_clean and self.status.scratch != "tracked",
+        )
+        if not (runner.pools.thread_tuner.wants_threads and is_unchanged and self.capture):
+            return None
+        with runner.laid_over():
+            return runner.pools.thread_template(self.capture)
 
     def _sharded(self, job: LeaderJob, skip: int) -> Blocks:
         assert self.capture

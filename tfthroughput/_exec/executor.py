@@ -24,6 +24,7 @@ class Worker:
         is_alive: Asked when it has been silent. Its pipe can outlive it, in a process it started.
         job: The number of the job that it was last given.
         has_begun: Whether it is doing the work during which the last worker died.
+        is_starting: Whether it is a new program that has yet to send anything.
         is_reusable: Whether to keep it for another job.
     """
 
@@ -34,6 +35,7 @@ class Worker:
     activity: Activity | None = None
     heard_at: float = field(default_factory=time.monotonic)
     has_begun: bool = False
+    is_starting: bool = False
     is_reusable: bool = True
 
     def send(self, message: object) -> None:

@@ -32,6 +32,10 @@ class Task:
     is_retry: bool = False
 
 
+class Ready:
+    """From a worker: it has imported what the job needs."""
+
+
 class Progress:
     """From a worker: it is getting on, although it has no result yet."""
 

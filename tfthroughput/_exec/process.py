@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
@@ -188,7 +189,8 @@ class ProcessExecutor:
                 break
         logger.debug("Starting a worker as a program")
         connection, program = _start_program("worker_process", **self._variables)
-        return Worker(connection, lambda: _end_program(program), lambda: _is_running(program.pid))
+        kill, is_alive = partial(_end_program, program), partial(_is_running, program.pid)
+        return Worker(connection, kill, is_alive, is_starting=True)
 
     def close(self) -> None:
         server, self._server = self._server, None

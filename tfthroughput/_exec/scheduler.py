@@ -23,6 +23,7 @@ from tfthroughput._util.notices import notify
 HEARTBEAT_S = 0.05
 BUDGET_BYTES = 2 << 30
 STALL_S, STALL_FACTOR = 10.0, 5
+_START_FACTOR = 12  # A new program may have TensorFlow to import, from a slow disk.
 _MOST_DEATHS = 12
 
 
@@ -226,6 +227,7 @@ class Scheduler:
                 yield owners[worker], worker, _death(worker.end())
 
     def _handle(self, worker: Worker, message: Any) -> None:
+        worker.is_starting = False
         if isinstance(message, Result):
             self.load[worker] -= 1
             worker.has_begun = False
@@ -241,7 +243,7 @@ class Scheduler:
                 stats.line_seconds[line] += seconds
         elif isinstance(message, messages.Began):
             worker.has_begun = True
-        else:
+        elif not isinstance(message, messages.Ready):
             self._listener(worker, message)
             if isinstance(message, Died | messages.Replace) and worker in self.load:
                 self._replace(worker, message)
@@ -290,12 +292,15 @@ class Scheduler:
         self, waited_s: float, has_progressed: bool, schedulers: Sequence["Scheduler"]
     ) -> None:
         """Warns, once, when nothing has come for much longer than is usual."""
-        self._waited_s += waited_s
+        is_starting = any(worker.is_starting for s in schedulers for worker in s.load)
+        self._waited_s += waited_s / _START_FACTOR if is_starting else waited_s
         if has_progressed:
             self._usual_wait_s, self._waited_s = max(self._waited_s, 0.9 * self._usual_wait_s), 0.0
         if self._has_warned or self._waited_s < max(STALL_S, STALL_FACTOR * self._usual_wait_s):
             return
         self._has_warned = True
+        if is_starting:
+            return notify("A worker has taken minutes to start. Check what the source imports.")
         stacks = (t.worker.stack() for s in schedulers for t in s.tasks.values() if not t.result)
         where = next(filter(None, stacks), "  (no answer: it may be in C code that holds the GIL)")
         notify(f"The source has given nothing for {self._waited_s:.0f} s. It is here:\n{where}")

@@ -4,12 +4,12 @@ The data is the same either way, because an iteration's random streams do not de
 runs.
 """
 
-import collections
+import itertools
 import operator
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -32,7 +32,8 @@ from tfthroughput._speculate.messages import (
     StartWorkers,
     Waiting,
 )
-from tfthroughput._speculate.runtime import CountedIteration, Iteration, runtime
+from tfthroughput._speculate.runtime import UNOBSERVED, CountedIteration, Iteration, runtime
+from tfthroughput._speculate.validation import CHANGES, Validation
 from tfthroughput._speculate.warm_up import CHECKED_ITERATIONS, LIGHT_ITERATIONS, WarmUp, clocks
 from tfthroughput._state import snapshot
 from tfthroughput._state.scratch import Tracker
@@ -50,7 +51,6 @@ _NOT_WORTH_IT: dict[str, tuple[str, str]] = {
     ),
     "mostly in order": ("most of its time goes on lines that must run in order", _MOVE_IT),
 }
-_CHANGES = "loading changes `{}`, which later batches may use"
 
 
 @dataclass
@@ -102,6 +102,7 @@ class Controller:
     Its state goes from "warming up" to "parallel", and from either to "serial".
 
     Args:
+        edits: The user's edits that are waiting.
         apply_edits: Makes the user's edits that are due at an iteration; says if there were any.
 
     Attributes:
@@ -114,27 +115,28 @@ class Controller:
         sender: ElementSender,
         rewrite: Rewrite,
         limits: Limits,
+        edits: Sized,
         apply_edits: Callable[[int], bool],
     ) -> None:
         self._channel, self._sender, self._rewrite, self._limits = channel, sender, rewrite, limits
         self._state = "warming up" if limits.serial_from != 0 else "serial"
         self._count, self._longest_cursor_s, self._warm_up = 0, 0.0, WarmUp()
         self.proposals: dict[int, Proposal] = {}
-        self._rejected: collections.deque[bool] = collections.deque(maxlen=96)
+        self._validation = Validation(channel)
         self._is_clean: bool | None = None
         self._has_run_unguarded = False
         self._waited_s = channel.waited_s
         self.cursor_since = time.perf_counter()
         self._apply_edits, self._modules = apply_edits, set(sys.modules)
-        self._accepted_in_a_row = 0
+        self._edits, self._accepted_in_a_row = edits, 0
         self._may_go_light = False
-        self._looked_like_scratch: set[bool] = set()  # One result may look so by chance.
 
     def next_iteration(self, index: int) -> Iteration:
         number, self._count = self._count, self._count + 1
-        self._apply_edits(number)
+        if self._edits:
+            self._apply_edits(number)
         if not runtime.is_seeding:
-            return Iteration()
+            return UNOBSERVED
         region, (host, hosts) = self._rewrite.regions[index], self._limits.share
         is_unwanted = number < self._limits.skip or number % hosts != host
         if self._is_jumping and is_unwanted and not self._sets_up(number):
@@ -160,11 +162,19 @@ class Controller:
 
     def watching(self, items: Iterator[Any]) -> Iterator[Any]:
         """The source's elements. Goes serial if they do not come from the loop that was split."""
-        for position, element in enumerate(items):
-            if position == 1 and not self._count:
-                why = "the loop that was split is not the one that makes the batches"
-                self._go_serial(None, why, "Pass the generator that does the loading.")
-            yield element
+
+        def parts() -> Iterator[Iterable[Any]]:
+            for position, element in enumerate(items):
+                if position == 1 and not self._count:
+                    why = "the loop that was split is not the one that makes the batches"
+                    self._go_serial(None, why, "Pass the generator that does the loading.")
+                yield [element]
+                if position == 1:
+                    del element
+                    yield items  # The rest pass through no frame of ours.
+                    return
+
+        return itertools.chain.from_iterable(parts())
 
     def open(
         self, iteration: _LeaderIteration, variables: dict[str, Any], namespace: dict[str, Any]
@@ -260,7 +270,7 @@ class Controller:
     def track_scratch(self) -> None:
         def on_dirty_read(name: str) -> None:
             self._set_clean(False)
-            refusal = self._refusal(runtime.current, _CHANGES.format(name), _MOVE_IT)
+            refusal = self._refusal(runtime.current, CHANGES.format(name), _MOVE_IT)
             self._channel.send(Serial(refusal))
             self._ask_for_restart(serial_from=0, may_jump=False, scratch="none")
 
@@ -298,7 +308,7 @@ class Controller:
             except Uncheckable:
                 changed = "what it holds"
             if changed and self._limits.scratch != "unknown":  # Or else workers will tell more.
-                self._go_serial(iteration, _CHANGES.format(changed))
+                self._go_serial(iteration, CHANGES.format(changed))
 
     def _wait_for(self, number: int) -> Proposal:
         patience_s = 2.0 + 4 * self._longest_cursor_s
@@ -316,38 +326,16 @@ class Controller:
 
     def _validated(self, iteration: _LeaderIteration, proposal: Proposal) -> Proposal | None:
         """The proposal, if it was made from the leader's own state and left that state alone."""
-        evidence, inspection = proposal.result.details, iteration.inspection
-        assert inspection
-        why, is_final, has_cursor, differs = evidence, True, iteration.region.has_cursor, None
-        if isinstance(evidence, Evidence):
-            why, is_final = None, False
-            differs = first_difference(evidence.before, inspection.before)
-            changed = None if has_cursor else first_difference(evidence.before, evidence.after)
-            accesses = evidence.accesses if differs else inspection.identified(evidence.accesses)
-            if differs or changed:
-                is_scratch = _differs_only_where_it_wrote(evidence, inspection.before)
-                self._looked_like_scratch.add(is_scratch)
-            if differs or not inspection.has_same_items(evidence.reads):
-                why = f"workers cannot foresee `{differs or 'its items'}`"
-            elif changed or evidence.has_changed_items:
-                why, is_final = _CHANGES.format(changed or "its items"), not has_cursor
-            elif runtime.tracker and (name := runtime.tracker.history.conflict(accesses)):
-                why = _CHANGES.format(name)
-            elif not evidence.is_element and proposal.result.value.inline is None:
-                is_mapped = self._channel.memory(proposal.address)
-                why = None if is_mapped else "shared memory is out of reach"
-        self._rejected.append(why is not None)
-        self._set_clean(bool(evidence) and why is None)
-        if evidence and why is None:
-            if runtime.tracker:
-                runtime.tracker.history.add(accesses)
+        assert iteration.inspection
+        objection = self._validation.objection(proposal, iteration.inspection, iteration.region)
+        self._set_clean(objection is None)
+        if objection is None:
             return proposal
         self._channel.send(Release(iteration.number))
-        # Each worker's first result may differ, if something is set up on first use.
-        allowed = 1 + proposal.workers + len(self._rejected) // 4
-        must_restart = self._has_jumped and (self._limits.share[1] > 1 or not differs)
-        if why and (must_restart or is_final or sum(self._rejected) > allowed):
-            if self._looked_like_scratch == {True}:
+        why, is_final, differs = objection
+        is_final |= self._has_jumped and (self._limits.share[1] > 1 or not differs)
+        if why and (is_final or self._validation.has_rejected_too_many(proposal.workers)):
+            if self._validation.suggests_scratch:
                 self._try_tracking(iteration)
             self._go_serial(iteration, why)
         return None
@@ -366,7 +354,7 @@ class Controller:
             changed := first_difference(evidence.after, inspection.after(variables))
         ):
             self._try_tracking(iteration)
-            self.restart(iteration, _CHANGES.format(changed))
+            self.restart(iteration, CHANGES.format(changed))
         iteration.jump = evidence.jump
         if self._warm_up.is_light_after_all(evidence.seconds):
             self._go_serial(None, None)
@@ -408,13 +396,3 @@ class Controller:
         self._channel.send(Restart(changes))
         while True:
             self._sender.read()
-
-
-def _differs_only_where_it_wrote(evidence: Evidence, state: dict[str, bytes]) -> bool:
-    """If not, the cursor may go another way in each run, and so could not be started again."""
-    names = (
-        name
-        for name in {**state, **evidence.before}
-        if state.get(name) != evidence.before.get(name)
-    )
-    return all(evidence.before.get(name) != evidence.after.get(name) for name in names)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tfthroughput._core import seeding
 from tfthroughput._exec.channel import Channel, Job
+from tfthroughput._exec.messages import Ready
 from tfthroughput._rewrite.build import Rewrite
 from tfthroughput._rewrite.text import CodeKey, key_of, patched
 from tfthroughput._speculate.runtime import runtime
@@ -147,6 +148,7 @@ class SourceJob(Job):
         runtime.after_iteration = lambda number: seeding.seed_libraries(
             lambda: seeding.mix(self.key, number), libraries
         )
+        channel.send(Ready())
         effects.repeats = self.repeats
         effects.only_reads = not handles.writes_sql(walk.names, walk.strings)
         return loaded, walk

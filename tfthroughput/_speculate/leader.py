@@ -122,7 +122,7 @@ class _Leader:
         self._edits = PendingEdits(self._loaded, job.edits)
         self._lists = GrowingLists(self._loaded, lambda text: channel.send(Notice(text)))
         self._controller = job.rewrite and Controller(
-            channel, stream.sender, job.rewrite, job.limits, self._apply_edits
+            channel, stream.sender, job.rewrite, job.limits, self._edits.waiting, self._apply_edits
         )
         stream.pending = self._edits.waiting
         stream.sender.on_message, stream.after_element = self._on_message, self._after_element

@@ -17,6 +17,7 @@ from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
 from tfthroughput._exec.serialization import pack, unpack
 from tfthroughput._speculate.guarded import Validator, guarded
 from tfthroughput._speculate.job import SourceJob
+from tfthroughput._speculate.threads import ThreadTuner
 from tfthroughput._state.snapshot import Loaded
 
 _TASK_S = 0.01  # Small elements share a task of about this much work.
@@ -38,6 +39,11 @@ def _mapped(call: Callable[[int, Any], Any], first: int, block: Block) -> Iterat
         yield from stacker.flush()
         raise
     yield from stacker.flush()
+
+
+def map_on_thread(function: Callable[..., Any], task: Task) -> list[Block]:
+    """The function may write to its input, which is still needed if its result is not valid."""
+    return list(_mapped(lambda _, x: function(*arguments_of(x)), task.number, task.work.copy()))
 
 
 @dataclass(frozen=True)
@@ -88,13 +94,18 @@ class MapStage(Stage):
         schedule: Makes the scheduler. It is called again, with the name of what changed, if the
             function turns out to keep state.
         own: What the workers' copy of the function refers to in this process.
+        tuner: Says when the schedule should change between processes and threads.
     """
 
     def __init__(
-        self, upstream: Stage, schedule: Callable[[str | None], Scheduler], own: Loaded | None
+        self,
+        upstream: Stage,
+        schedule: Callable[[str | None], Scheduler],
+        own: Loaded | None,
+        tuner: ThreadTuner,
     ) -> None:
         super().__init__(upstream)
-        self._schedule, self._own = schedule, own
+        self._schedule, self._own, self._tuner = schedule, own, tuner
         self._inputs: dict[int, Block] = {}
         self._rest: Block | None = None
         self._ending: Exception | None = None
@@ -118,6 +129,8 @@ class MapStage(Stage):
                 self._scheduler.wait(0.0 if can_go_on else HEARTBEAT_S)
                 if (result := self._scheduler.oldest_result()) is None:
                     yield None
+                elif self._scheduler.pool is self._tuner.pool:
+                    yield from self._finish_on_thread(result)
                 elif changed := self._validator.changed(result.details):
                     self._reschedule(changed)
                 else:
@@ -127,7 +140,7 @@ class MapStage(Stage):
         finally:
             self._scheduler.close()
 
-    def _reschedule(self, changed: str) -> None:
+    def _reschedule(self, changed: str | None) -> None:
         self._scheduler.close()
         self._scheduler, self._validator = self._schedule(changed), Validator()
         # The calls that set something up, or last set a scratch attribute, run again for that.
@@ -162,9 +175,18 @@ class MapStage(Stage):
         block = self._inputs[number]
         if isinstance(self._scheduler.job, InProcessMapJob):
             self._scheduler.submit(number, lambda _: block.copy())
+        elif self._scheduler.pool is self._tuner.pool:
+            self._scheduler.submit(number, lambda _: block)
         else:
             self._scheduler.pool.segments.expect(block.nbytes)
             self._scheduler.submit(number, functools.partial(pack, block))
+
+    def _finish_on_thread(self, result: Result) -> Blocks:
+        if self._tuner.accepts(result, self._inputs[result.number].nbytes):
+            del self._inputs[result.number]
+            yield from self._scheduler.take(result.number)
+        if not self._tuner.wants_threads:
+            self._reschedule(None)
 
     def _finish(self, result: Result) -> Blocks:
         block, blocks = self._inputs.pop(result.number), self._scheduler.take(result.number)
@@ -178,3 +200,7 @@ class MapStage(Stage):
             raise error_of(result.failure, self._own.definitions if self._own else ())
         each_s = max(result.details.seconds / block.count, 1e-6)
         self._task_size = max(1, min(2 * self._task_size, int(_TASK_S / each_s)))
+        if isinstance(self._scheduler.job, MapJob) and not self._repeated:
+            self._tuner.note_process(result.details.seconds, block.nbytes + result.value.size)
+            if self._tuner.wants_threads:
+                self._reschedule(None)

@@ -44,6 +44,9 @@ class Iteration:
         pass
 
 
+UNOBSERVED = Iteration()
+
+
 class CountedIteration(Iteration):
     """An iteration in which only the cursor runs, unless a subclass sets `runtime.full`."""
 
@@ -133,7 +136,7 @@ class Runtime:
 
     def iteration(self, region: int) -> Iteration:
         if self.next_iteration is None or self.pins or self.current:
-            return Iteration()
+            return UNOBSERVED
         return self.next_iteration(region)
 
     def is_in_cursor(self) -> bool:

@@ -34,6 +34,7 @@ class EpochStatus:
         on_serial: Called with the reason when the source turns out not to run in parallel.
         on_notice: Called with anything else to tell the user.
         on_edited: Called with an edit's name, and the position from which it holds.
+        on_loaded: Called with the seconds that a worker took for an element, and its bytes.
         may_jump: Whether the cursor alone may be run to reach the first wanted element.
         edits: The user's changes that have yet to be sent to the copies.
         definitions: The user's classes that workers know by position.
@@ -47,6 +48,7 @@ class EpochStatus:
     on_notice: Callable[[str], None]
     on_edited: Callable[[str, int], None]
     may_jump: bool
+    on_loaded: Callable[[float, int], None] = lambda seconds, size: None
     edits: collections.deque[Edit] = field(default_factory=collections.deque)
     definitions: list[Any] = field(default_factory=list)
     reads_ahead: bool = True
@@ -223,6 +225,7 @@ class StreamStage(Stage):
         assert iterations
         if isinstance(message, Result):
             if getattr(message.details, "is_element", False):
+                self._status.on_loaded(message.details.seconds, message.value.size)
                 message = replace(message, value=None)  # It stays here.
             address = address_of(iterations.tasks[message.number].segment)
             self._tell_leader(messages.Proposal(message, address, len(iterations.load)))

@@ -11,7 +11,6 @@ name, and file offsets. These are the only exemptions:
 import collections
 import copyreg
 import enum
-import functools
 import gc
 import inspect
 import random
@@ -25,19 +24,15 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from tfthroughput._core.seeding import SHARED, is_generator, random_state, state_digest
-from tfthroughput._rewrite.text import nested_code
 from tfthroughput._state import handles, large, opaque, scratch, settings, tables
 from tfthroughput._state.code import (
     MISSING,
-    Slot,
-    is_descriptor,
     is_plain,
     loads_by_index,
-    names_in,
 )
+from tfthroughput._state.code_walk import CODE, CodeWalk
 from tfthroughput._state.kinds import (
     function_of,
-    image_iterator_methods,
     is_cpu_tensor,
     is_image_iterator,
     is_rereadable,
@@ -45,7 +40,6 @@ from tfthroughput._state.kinds import (
 from tfthroughput._state.large import offset_in
 from tfthroughput._util.usercode import is_library
 
-_CODE = (types.FunctionType, type, types.ModuleType)
 _MOST_HOLDERS = 500
 
 warnings.filterwarnings("ignore", "Pickle, copy, and deepcopy support", DeprecationWarning)
@@ -62,11 +56,11 @@ def _is_editable(value: Any) -> bool:
         return len(value) < large.LONG
     is_namespace = type(value).__name__ in ("Namespace", "SimpleNamespace")
     kind: Any = type(value)
-    is_object = is_plain(kind) and hasattr(value, "__dict__") and not isinstance(value, _CODE)
+    is_object = is_plain(kind) and hasattr(value, "__dict__") and not isinstance(value, CODE)
     return is_namespace or is_object
 
 
-class Walk:
+class Walk(CodeWalk):
     """One walk from some roots.
 
     Args:
@@ -89,8 +83,7 @@ class Walk:
         objects: The mutable objects met, in an order that equal states share.
         tables: Those tables, each with its fingerprint.
         shared: The `id` of each of them that was met more than once.
-        holders: The user's functions and first objects among them, outside long containers.
-        editable: Likewise the first short containers, small arrays and objects with attributes.
+        editable: The first short containers, small arrays and objects with attributes among them.
         labels: For the `id` of each of those, the name under which it was found.
     """
 
@@ -110,14 +103,13 @@ class Walk:
         finds_tables: bool = True,
         stop_at: Mapping[int, int] | None = None,
     ) -> None:
-        self._opens_watched, self._follows_code = opens_watched, follows_code
+        super().__init__(roots, names, follows_code)
+        self._opens_watched = opens_watched
         self._reads_random = reads_random and depth != "outline"
         self._memo, self._ignored, self._lasting, self._depth = memo, ignored, lasting or {}, depth
-        self.names = set(names)
         self.digests: dict[str, bytes] = {}
         self.objects: list[Any] = []
         self.numbers: dict[int, int] = {}
-        self.holders: list[Any] = []
         self._finds_tables = finds_tables and memo is None and depth != "outline"
         self.tables: list[tuple[Any, bytes]] = []
         self.shared: set[int] = set()
@@ -128,13 +120,7 @@ class Walk:
         self.random_generators: list[Any] = []
         self.arrays: list[tuple[int, np.ndarray]] = []
         self.large_arrays: list[np.ndarray] = []
-        self.functions: dict[str, list[types.FunctionType]] = collections.defaultdict(list)
-        self.slots: dict[tuple[int, str], Slot] = {}
         self.indexables: set[str] = set()
-        self.libraries: set[str] = set()
-        self.has_handlers = False
-        self._waiting = collections.deque(roots.items())
-        self._by_name: list[tuple[Any, str, str]] = []
         self._long = 0
         with scratch.paused():
             self._run()
@@ -143,20 +129,10 @@ class Walk:
     def digest(self) -> bytes:
         return xxh3_128_digest(b"".join(self.digests.values()))
 
-    @property
-    def codes(self) -> set[types.CodeType]:
-        return {function.__code__ for found in self.functions.values() for function in found}
-
-    @property
-    def strings(self) -> set[str]:
-        """The string constants in the user's code."""
-        parts = (part for code in self.codes for part in nested_code(code))
-        return {text for part in parts for text in part.co_consts if isinstance(text, str)}
-
     def _run(self) -> None:
         while self._waiting:
             self._label, self._top = self._waiting.popleft()
-            self._parts: list[Any] = []
+            self._parts = []
             try:
                 self._visit(self._top, self._label.rpartition(".")[2])
             except RecursionError:
@@ -172,21 +148,6 @@ class Walk:
             while self._flags and not self._waiting:  # All the names have come up by now.
                 values = settings.flag_values(self._flags.pop(), self.names)
                 self._waiting.extend((f"FLAGS.{name}", value) for name, value in values.items())
-
-    def _follow_named(self) -> None:
-        """Follows the methods and module attributes whose names have come up."""
-        everything = "getattr" in self.names
-        waiting, self._by_name = self._by_name, []
-        for owner, name, label in waiting:
-            if name in self.names or everything:
-                self._slot(owner, name, label)
-            else:
-                self._by_name.append((owner, name, label))
-
-    def _slot(self, owner: Any, name: str, label: str) -> None:
-        if self._follows_code and (id(owner), name) not in self.slots:
-            slot = self.slots[id(owner), name] = Slot(owner, name)
-            self._waiting.append((label, slot.get()))
 
     def _visit(self, value: Any, name: str = "") -> None:
         if not self._sees_handles and opaque.is_unset_or_open(value):
@@ -219,15 +180,6 @@ class Walk:
                     self.labels[id(value)] = self._label if value is self._top else name
                 self._mutable(value)
 
-    def _name(self, value: Any, name: str) -> None:
-        """Notes that calling `name` runs this function."""
-        while isinstance(value, functools.partial | staticmethod | classmethod | types.MethodType):
-            value = value.func if isinstance(value, functools.partial) else value.__func__
-        if not isinstance(value, _CODE):
-            value = getattr(type(value), "__call__", None)  # noqa: B004
-        if isinstance(value, types.FunctionType) and not is_library(value.__module__):
-            self.functions[name].append(value)
-
     def _mutable(self, value: Any) -> None:
         if settings.is_flags(value):
             self._flags.append(value)
@@ -247,7 +199,7 @@ class Walk:
             self._mapping(value)
         elif type(value) in (set, frozenset):
             self._set(value)
-        elif isinstance(value, _CODE):
+        elif isinstance(value, CODE):
             self._code(value)
         elif isinstance(value, types.MethodType):
             self._visit((value.__func__, value.__self__))
@@ -342,69 +294,6 @@ class Walk:
             self.random_generators.append(generator)
         if self._reads_random:
             self._parts.append(state_digest(random_state(generator)))
-
-    def _code(self, value: Any) -> None:
-        if isinstance(value, types.ModuleType):
-            self._parts.append(value.__name__)
-            if is_library(value.__name__):
-                self.libraries.add(value.__name__.partition(".")[0])
-            else:
-                names = [name for name in vars(value) if not name.startswith("__")]
-                self._by_name += [(vars(value), name, name) for name in sorted(names)]
-        elif isinstance(value, type):
-            self._parts.append(value.__qualname__)
-            self._class(value, is_called=True)
-        elif is_library(value.__module__):
-            self._parts.append(value.__qualname__)
-            self.libraries.add(value.__module__.partition(".")[0])
-            self._visit(getattr(value, "__wrapped__", None))
-            if "<locals>" in value.__qualname__ and not value.__module__.startswith("tfthroughput"):
-                self._closure(value)
-        else:
-            self.functions[value.__name__].append(value)
-            self.holders.append(value)
-            self._follow(value.__code__, value.__globals__)
-            self._closure(value)
-            self._visit((value.__defaults__, value.__kwdefaults__, vars(value) or None))
-
-    def _closure(self, function: types.FunctionType) -> None:
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            self._visit(Slot(cell, "cell_contents").get(), name)
-
-    def _follow(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        names = names_in(code)
-        self.names |= names.all
-        self.has_handlers |= names.catches
-        for name in names.globals:
-            if name in namespace:
-                self._slot(namespace, name, name)
-        for module in names.imports:
-            if is_library(module):
-                self.libraries.add(module.partition(".")[0])
-            elif module in sys.modules:
-                self._visit(sys.modules[module])
-
-    def _class(self, kind: type, is_called: bool) -> None:
-        for base in kind.__mro__:
-            if is_library(base.__module__):
-                self.libraries.add(base.__module__.partition(".")[0])
-                for name, method in image_iterator_methods(base).items():
-                    self.functions[name].append(method)
-                continue
-            inherited = {n for b in kind.__mro__ if is_library(b.__module__) for n in vars(b)}
-            for name, member in vars(base).items():
-                label = f"{base.__name__}.{name}"
-                is_special = name.startswith("__") and name.endswith("__")
-                if isinstance(member, types.FunctionType | property | staticmethod | classmethod):
-                    hook = name in ("__init__", "on_epoch_end", "on_epoch_begin")
-                    if (is_special or name in inherited) and (is_called or not hook):
-                        self._slot(base, name, label)
-                    else:
-                        self._by_name.append((base, name, label))
-                elif not is_special and not name.startswith("_abc_") and not is_descriptor(member):
-                    self._slot(base, name, label)
 
     def _generator(self, generator: Any) -> None:
         frame, code = generator.gi_frame, generator.gi_code

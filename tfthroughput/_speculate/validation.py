@@ -1,0 +1,89 @@
+"""The leader's checks of a worker's result, and its record of those that failed."""
+
+import collections
+from typing import NamedTuple
+
+from tfthroughput._exec.channel import Channel
+from tfthroughput._rewrite.emit import Region
+from tfthroughput._speculate.inspection import Inspection
+from tfthroughput._speculate.messages import Evidence, Proposal
+from tfthroughput._speculate.runtime import runtime
+from tfthroughput._state.walk import first_difference
+
+CHANGES = "loading changes `{}`, which later batches may use"
+
+
+class Objection(NamedTuple):
+    """Why a result cannot be used.
+
+    Attributes:
+        why: In the user's words. None if the worker only gave no result.
+        is_final: Whether later results would fail in the same way.
+        differs: Whether the worker started from another state than the leader's.
+    """
+
+    why: str | None
+    is_final: bool = False
+    differs: bool = False
+
+
+class Validation:
+    """Checks the results of one epoch, in order."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._rejected: collections.deque[bool] = collections.deque(maxlen=96)
+        self._looked_like_scratch: set[bool] = set()  # One result may look so by chance.
+
+    @property
+    def suggests_scratch(self) -> bool:
+        """Whether every difference so far may be that of a scratch attribute."""
+        return self._looked_like_scratch == {True}
+
+    def has_rejected_too_many(self, workers: int) -> bool:
+        """Each worker's first result may differ, if something is set up on first use."""
+        return sum(self._rejected) > 1 + workers + len(self._rejected) // 4
+
+    def objection(
+        self, proposal: Proposal, inspection: Inspection, region: Region
+    ) -> Objection | None:
+        """None if the result was made from the leader's own state, and left that state alone."""
+        evidence = proposal.result.details
+        found: Objection | None = Objection(evidence, is_final=True)
+        if isinstance(evidence, Evidence):
+            found = self._compared(proposal, inspection, region.has_cursor)
+        self._rejected.append(bool(found and found.why))
+        return found
+
+    def _compared(
+        self, proposal: Proposal, inspection: Inspection, has_cursor: bool
+    ) -> Objection | None:
+        evidence: Evidence = proposal.result.details
+        differs = first_difference(evidence.before, inspection.before)
+        changed = None if has_cursor else first_difference(evidence.before, evidence.after)
+        if differs or changed:
+            self._looked_like_scratch.add(_differs_only_where_it_wrote(evidence, inspection.before))
+        if differs or not inspection.has_same_items(evidence.reads):
+            why = f"workers cannot foresee `{differs or 'its items'}`"
+            return Objection(why, differs=bool(differs))
+        if changed or evidence.has_changed_items:
+            return Objection(CHANGES.format(changed or "its items"), is_final=not has_cursor)
+        accesses = inspection.identified(evidence.accesses)
+        if runtime.tracker and (name := runtime.tracker.history.conflict(accesses)):
+            return Objection(CHANGES.format(name))
+        is_in_segment = not evidence.is_element and proposal.result.value.inline is None
+        if is_in_segment and not self._channel.memory(proposal.address):
+            return Objection("shared memory is out of reach")
+        if runtime.tracker:
+            runtime.tracker.history.add(accesses)
+        return None
+
+
+def _differs_only_where_it_wrote(evidence: Evidence, state: dict[str, bytes]) -> bool:
+    """If not, the cursor may go another way in each run, and so could not be started again."""
+    names = (
+        name
+        for name in {**state, **evidence.before}
+        if state.get(name) != evidence.before.get(name)
+    )
+    return all(evidence.before.get(name) != evidence.after.get(name) for name in names)

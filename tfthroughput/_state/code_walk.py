@@ -1,0 +1,142 @@
+"""The half of a walk that follows code: functions, classes and modules, and what they name."""
+
+import collections
+import functools
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tfthroughput._rewrite.text import nested_code
+from tfthroughput._state.code import Slot, is_descriptor, names_in
+from tfthroughput._state.kinds import image_iterator_methods
+from tfthroughput._util.usercode import is_library
+
+CODE = (types.FunctionType, type, types.ModuleType)
+
+
+class CodeWalk:
+    """Queues the globals and class attributes that code can reach. `Walk` visits their values.
+
+    Attributes:
+        names: Every name that the user's code mentions.
+        functions: The user's functions, by the names under which they can be called.
+        slots: The places outside the roots that hold state.
+        libraries: The well-known packages that are used.
+        holders: The user's functions and first objects, outside long containers.
+        has_handlers: Whether any of the user's code catches errors.
+    """
+
+    def __init__(
+        self, roots: Mapping[str, object], names: Iterable[str], follows_code: bool
+    ) -> None:
+        self.names = set(names)
+        self.functions: dict[str, list[types.FunctionType]] = collections.defaultdict(list)
+        self.slots: dict[tuple[int, str], Slot] = {}
+        self.libraries: set[str] = set()
+        self.holders: list[Any] = []
+        self.has_handlers = False
+        self._follows_code = follows_code
+        self._waiting = collections.deque(roots.items())
+        self._by_name: list[tuple[Any, str, str]] = []
+        self._parts: list[Any] = []
+
+    def _visit(self, value: Any, name: str = "") -> None:
+        raise NotImplementedError
+
+    @property
+    def codes(self) -> set[types.CodeType]:
+        return {function.__code__ for found in self.functions.values() for function in found}
+
+    @property
+    def strings(self) -> set[str]:
+        """The string constants in the user's code."""
+        parts = (part for code in self.codes for part in nested_code(code))
+        return {text for part in parts for text in part.co_consts if isinstance(text, str)}
+
+    def _follow_named(self) -> None:
+        """Follows the methods and module attributes whose names have come up."""
+        everything = "getattr" in self.names
+        waiting, self._by_name = self._by_name, []
+        for owner, name, label in waiting:
+            if name in self.names or everything:
+                self._slot(owner, name, label)
+            else:
+                self._by_name.append((owner, name, label))
+
+    def _slot(self, owner: Any, name: str, label: str) -> None:
+        if self._follows_code and (id(owner), name) not in self.slots:
+            slot = self.slots[id(owner), name] = Slot(owner, name)
+            self._waiting.append((label, slot.get()))
+
+    def _name(self, value: Any, name: str) -> None:
+        """Notes that calling `name` runs this function."""
+        while isinstance(value, functools.partial | staticmethod | classmethod | types.MethodType):
+            value = value.func if isinstance(value, functools.partial) else value.__func__
+        if not isinstance(value, CODE):
+            value = getattr(type(value), "__call__", None)  # noqa: B004
+        if isinstance(value, types.FunctionType) and not is_library(value.__module__):
+            self.functions[name].append(value)
+
+    def _code(self, value: Any) -> None:
+        if isinstance(value, types.ModuleType):
+            self._parts.append(value.__name__)
+            if is_library(value.__name__):
+                self.libraries.add(value.__name__.partition(".")[0])
+            else:
+                names = [name for name in vars(value) if not name.startswith("__")]
+                self._by_name += [(vars(value), name, name) for name in sorted(names)]
+        elif isinstance(value, type):
+            self._parts.append(value.__qualname__)
+            self._class(value, is_called=True)
+        elif is_library(value.__module__):
+            self._parts.append(value.__qualname__)
+            self.libraries.add(value.__module__.partition(".")[0])
+            self._visit(getattr(value, "__wrapped__", None))
+            if "<locals>" in value.__qualname__ and not value.__module__.startswith("tfthroughput"):
+                self._closure(value)
+        else:
+            self.functions[value.__name__].append(value)
+            self.holders.append(value)
+            self._follow(value.__code__, value.__globals__)
+            self._closure(value)
+            self._visit((value.__defaults__, value.__kwdefaults__, vars(value) or None))
+
+    def _closure(self, function: types.FunctionType) -> None:
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            self._visit(Slot(cell, "cell_contents").get(), name)
+
+    def _follow(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        names = names_in(code)
+        self.names |= names.all
+        self.has_handlers |= names.catches
+        for name in names.globals:
+            if name in namespace:
+                self._slot(namespace, name, name)
+        for module in names.imports:
+            if is_library(module):
+                self.libraries.add(module.partition(".")[0])
+            elif module in sys.modules:
+                self._visit(sys.modules[module])
+
+    def _class(self, kind: type, is_called: bool) -> None:
+        for base in kind.__mro__:
+            if is_library(base.__module__):
+                self.libraries.add(base.__module__.partition(".")[0])
+                for name, method in image_iterator_methods(base).items():
+                    self.functions[name].append(method)
+                continue
+            inherited = {n for b in kind.__mro__ if is_library(b.__module__) for n in vars(b)}
+            for name, member in vars(base).items():
+                label = f"{base.__name__}.{name}"
+                is_special = name.startswith("__") and name.endswith("__")
+                if isinstance(member, types.FunctionType | property | staticmethod | classmethod):
+                    hook = name in ("__init__", "on_epoch_end", "on_epoch_begin")
+                    if (is_special or name in inherited) and (is_called or not hook):
+                        self._slot(base, name, label)
+                    else:
+                        self._by_name.append((base, name, label))
+                elif not is_special and not name.startswith("_abc_") and not is_descriptor(member):
+                    self._slot(base, name, label)
