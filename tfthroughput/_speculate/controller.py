@@ -32,7 +32,7 @@ from tfthroughput._speculate.messages import (
     StartWorkers,
     Waiting,
 )
-from tfthroughput._speculate.runtime import UNOBSERVED, CountedIteration, Iteration, runtime
+from tfthroughput._speculate.runtime import CountedIteration, Iteration, runtime
 from tfthroughput._speculate.validation import CHANGES, Validation
 from tfthroughput._speculate.warm_up import CHECKED_ITERATIONS, LIGHT_ITERATIONS, WarmUp, clocks
 from tfthroughput._state import snapshot
@@ -136,7 +136,7 @@ class Controller:
         if self._edits:
             self._apply_edits(number)
         if not runtime.is_seeding:
-            return UNOBSERVED
+            return Iteration()
         region, (host, hosts) = self._rewrite.regions[index], self._limits.share
         is_unwanted = number < self._limits.skip or number % hosts != host
         if self._is_jumping and is_unwanted and not self._sets_up(number):

@@ -44,9 +44,6 @@ class Iteration:
         pass
 
 
-UNOBSERVED = Iteration()
-
-
 class CountedIteration(Iteration):
     """An iteration in which only the cursor runs, unless a subclass sets `runtime.full`."""
 
@@ -136,7 +133,7 @@ class Runtime:
 
     def iteration(self, region: int) -> Iteration:
         if self.next_iteration is None or self.pins or self.current:
-            return UNOBSERVED
+            return Iteration()
         return self.next_iteration(region)
 
     def is_in_cursor(self) -> bool:
