@@ -335,6 +335,7 @@ class SourceStage(Stage):
                 with self._runner.lock:
                     self._watch.look()
                 yield block
+                del block  # Its memory is wanted for the next.
         with self._runner.lock:
             self._watch.compare()
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tfthroughput._core.elements import Block, Stacker
+from tfthroughput._core.elements import Block
+from tfthroughput._core.stacker import Stacker
 from tfthroughput._exec.channel import Channel
 from tfthroughput._exec.messages import Failure, Result, Task
 

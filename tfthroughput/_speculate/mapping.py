@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfthroughput._core import seeding
-from tfthroughput._core.elements import Block, Stacker
+from tfthroughput._core.elements import Block
+from tfthroughput._core.stacker import Stacker
 from tfthroughput._core.stage import Blocks, Stage
 from tfthroughput._exec.channel import Channel, Job
 from tfthroughput._exec.errors import error_of

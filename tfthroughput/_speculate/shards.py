@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tfthroughput._core import seeding
-from tfthroughput._core.elements import Block, Stacker
+from tfthroughput._core.elements import Block
 from tfthroughput._core.seeding import random_state, set_random_state
+from tfthroughput._core.stacker import Stacker
 from tfthroughput._core.stage import Blocks, Stage
 from tfthroughput._exec.channel import Channel
 from tfthroughput._exec.errors import error_of

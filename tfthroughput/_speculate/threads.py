@@ -28,6 +28,7 @@ from tfthroughput._state import large, thread_copy
 from tfthroughput._util.log import logger
 
 LEAST_BYTES, WINDOW = 2 << 20, 12
+_MOST_SLOW_WINDOWS = 3  # The first results are slow on any account: their memory is new.
 _MOST_COPIES = 3  # Work that takes longer than this many copies gains too little.
 
 
@@ -91,7 +92,7 @@ class ThreadTuner:
         self.pool = WorkerPool(ThreadExecutor(), stats)
         self.wants_threads, self._is_rejected = False, not is_allowed
         self._recent: list[float] = []
-        self._process_s = 0.0
+        self._process_s, self._slow_windows = 0.0, 0
 
     def _median(self, seconds_per_byte: float) -> float | None:
         """Of each full window of measurements."""
@@ -119,7 +120,9 @@ class ThreadTuner:
         self.pool.stats.cpu_s += outcome.cpu_s
         moved_bytes += sum(block.nbytes for block in result.value)
         self.pool.segments.expect(moved_bytes)  # It bounds the results in flight.
-        if (self._median(outcome.seconds / max(1, moved_bytes)) or 0.0) > self._process_s:
+        if (median := self._median(outcome.seconds / max(1, moved_bytes))) is not None:
+            self._slow_windows = self._slow_windows + 1 if median > self._process_s else 0
+        if self._slow_windows >= _MOST_SLOW_WINDOWS:
             self.reject("they are slower, as they are for work that holds the GIL")
         return True
 
@@ -146,7 +149,7 @@ def items_by_threads(tuner: ThreadTuner, template: Any, indices: range, count: i
     scheduler = tuner.scheduler(template, _item, count)
     try:
         while tuner.wants_threads and (indices or scheduler.tasks):
-            while indices and scheduler.has_room():
+            while indices and len(scheduler.tasks) <= count and scheduler.has_room():
                 scheduler.submit(indices[0])
                 indices = indices[1:]
             if (result := scheduler.oldest_result()) is None:
