@@ -175,6 +175,8 @@ def wide(count):
 @pytest.mark.parametrize("damage", [flip, lambda path: os.truncate(path, 5000), os.remove])
 @pytest.mark.parametrize("after", [0, 2], ids=["between epochs", "in mid-epoch"])
 def test_a_cache_that_is_damaged_while_it_is_open_gives_right_data(tmp_path, damage, after):
+    if os.name == "nt" and damage is os.remove and after:
+        pytest.skip("Windows does not let an open file be removed")
     loader = Loader(wide(12), cache=tmp_path, workers=1)
     assert ids(take(loader)) == ids(take(loader)) == list(range(12))
     iterator = iter(loader)
@@ -185,6 +187,7 @@ def test_a_cache_that_is_damaged_while_it_is_open_gives_right_data(tmp_path, dam
     assert all(batch.min() == batch.max() for batch in rows)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not let an open file be removed")
 def test_a_folder_that_is_lost_while_the_cache_is_built_costs_no_data(tmp_path):
     iterator = iter(Loader(counting(150, 20_000), workers=2, cache=tmp_path / "cache"))
     rows = take(iterator, 10)

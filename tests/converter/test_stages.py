@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tests.converter.helpers import draws, ids, load, pids, take, without_pids
 from tfthroughput import Loader, explain, to_tf_dataset
 from tfthroughput._core.elements import Block
+from tfthroughput._core.stacker import Stacker
 from tfthroughput._core.stage import Stage
 from tfthroughput._data import stages
 from tfthroughput._util.notices import ConverterWarning
@@ -194,3 +195,25 @@ def test_a_map_fn_may_hold_a_large_array():
     table = np.arange(500_000)
     loader = Loader(range(20), map_fn=lambda n: load(table[n])[None], workers=2)
     assert ids(take(loader) + take(loader)) == [*range(20)] * 2
+
+
+SAMPLES = st.lists(
+    st.tuples(
+        st.sampled_from(
+            [np.zeros(2, "f4"), np.ones(2, "f8"), np.ones(3, "f4"), np.float32(2), 1.5]
+        ),
+        st.sampled_from([3, True, 2**63 + 1, -4, np.uint8(7), np.int64(8), "text"]),
+    ),
+    max_size=12,
+)
+
+
+@given(SAMPLES)
+@settings(derandomize=True, database=None, deadline=None)
+def test_stacking_keeps_each_samples_values_shapes_and_dtypes(samples):
+    stacker, samples = Stacker(), [one for sample in samples for one in (sample, sample)]
+    blocks = [block for sample in samples for block in stacker.add(sample)] + stacker.flush()
+    found = [element for block in blocks for element in block.elements()]
+    for sample, element in zip(samples, found, strict=True):
+        for given_value, value in zip(sample, element, strict=True):
+            np.testing.assert_array_equal(np.asarray(value), np.asarray(given_value), strict=True)

@@ -52,6 +52,9 @@ class Block:
         structure = flatten(element, leaves)
         return cls(structure, [np.ascontiguousarray(leaf[None]) for leaf in leaves], 1)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self.structure, self.leaves, self.count)
+
     @property
     def layout(self) -> tuple[Any, ...]:
         return self.structure, *((leaf.shape[1:], leaf.dtype) for leaf in self.leaves)
@@ -80,6 +83,21 @@ class Block:
             if self.leaves and self.structure == ("tuple", ("array",) * len(self.leaves)):
                 return zip(*self.leaves, strict=True)
         return map(self.element, range(self.count))
+
+
+def _received(structure: Structure, leaves: list[np.ndarray], count: int) -> Block:
+    """Pickle keeps an array read-only, although it now lies in memory that is the receiver's."""
+
+    def writable(leaf: np.ndarray) -> np.ndarray:
+        base: Any = leaf
+        while isinstance(base, np.ndarray) and base.base is not None:
+            base = base.base
+        memory = base.obj if isinstance(base, memoryview) else None
+        if isinstance(memory, np.ndarray) and memory.flags.writeable and leaf.flags.c_contiguous:
+            return memory.view(leaf.dtype).reshape(leaf.shape)
+        return leaf.copy()
+
+    return Block(structure, [a if a.flags.writeable else writable(a) for a in leaves], count)
 
 
 def join(blocks: Sequence[Block]) -> Block:

@@ -108,6 +108,9 @@ def _cache(cache: Any) -> bool | Path:
         return bool(cache)
     if not isinstance(cache, str | os.PathLike) or not os.fspath(cache):
         raise TypeError(f"`cache` must be True, for memory, or a folder. Received: cache={cache!r}")
+    if isinstance(cache, str) and cache.strip().lower() in ("true", "false", "none"):
+        word = cache.strip().capitalize()
+        notify(f"`cache={cache!r}` names a folder. If you meant `cache={word}`, drop the quotes.")
     return Path(cache).expanduser().absolute()
 
 

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import threading
+import time
 
 from tfthroughput._core.elements import Block, join
 from tfthroughput._core.stage import Stage
@@ -10,6 +11,7 @@ from tfthroughput._exec.scheduler import HEARTBEAT_S
 from tfthroughput._util.usercode import is_own_file
 
 _SMALL_COUNT, _SMALL_BYTES = 16, 1 << 20
+_QUICK_COUNT, _QUICK_S = 64, 0.005  # A consumer is quick if it takes that many at that pace.
 _CLOSE_S = 1.5
 USED_UP = (
     "The source gave no data in this epoch: it has been used up and cannot be started again. Pass "
@@ -31,8 +33,8 @@ class PrefetchStage(Stage):
     Args:
         length: The epoch's length, if that is known. Its last element is held back until upstream
             has ended, so that delivering it can finish the epoch.
-        size: How many blocks to hold. Those of a quick source, which come in runs, are held
-            in larger numbers and joined.
+        size: How many blocks to hold. Small ones are held in larger numbers, and joined, if they
+            come in runs or the consumer is quick.
 
     Attributes:
         waiting: The blocks that have been read and not taken.
@@ -46,7 +48,8 @@ class PrefetchStage(Stage):
         self.ending: Exception | None = None
         self._last: list[Block] = []
         self._changed = threading.Condition()
-        self._is_closed = False
+        self._is_closed = self._is_quick = False
+        self._timed_from = 0, time.monotonic()
         self._thread = threading.Thread(target=self._run, name="tfthroughput", daemon=True)
 
     def __next__(self) -> Block | None:
@@ -78,7 +81,7 @@ class PrefetchStage(Stage):
     def _has_room(self) -> bool:
         if self._is_closed or len(self.waiting) < self.size:
             return True
-        is_few = len(self.waiting) < _SMALL_COUNT and self.waiting[-1].count > 1
+        is_few = len(self.waiting) < _SMALL_COUNT and (self._is_quick or self.waiting[-1].count > 1)
         return is_few and sum(block.nbytes for block in self.waiting) < _SMALL_BYTES
 
     def _run(self) -> None:
@@ -114,8 +117,15 @@ class PrefetchStage(Stage):
                 self.waiting.appendleft(block.part(slice(most, None)))
                 block = block.part(slice(most))
             self.position += block.count
+            self._time_consumer()
             self._changed.notify_all()
         return block
+
+    def _time_consumer(self) -> None:
+        position, since = self._timed_from
+        if (count := self.position - position) >= _QUICK_COUNT:
+            self._timed_from = self.position, time.monotonic()
+            self._is_quick = self._timed_from[1] - since < count * _QUICK_S
 
     def discard_until(self, position: int) -> None:
         """Like `set_state`, for a stage that has been read: what comes before is dropped."""

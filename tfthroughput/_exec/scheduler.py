@@ -203,7 +203,9 @@ class Scheduler:
         self, schedulers: Sequence["Scheduler"], timeout_s: float
     ) -> Iterator[tuple["Scheduler", Worker, Any]]:
         """At most one message from each worker. Those of an earlier job are dropped."""
-        owners = {worker: scheduler for scheduler in schedulers for worker in scheduler.load}
+        owners: dict[Worker, Scheduler] = {}
+        for scheduler in schedulers:
+            owners |= dict.fromkeys(scheduler.load, scheduler)
         if not owners:
             return time.sleep(timeout_s)
         if self._selector[0] != list(owners):
@@ -292,7 +294,8 @@ class Scheduler:
         self, waited_s: float, has_progressed: bool, schedulers: Sequence["Scheduler"]
     ) -> None:
         """Warns, once, when nothing has come for much longer than is usual."""
-        is_starting = any(worker.is_starting for s in schedulers for worker in s.load)
+        is_silent = waited_s > HEARTBEAT_S / 2 and not has_progressed
+        is_starting = is_silent and any(w.is_starting for s in schedulers for w in s.load)
         self._waited_s += waited_s / _START_FACTOR if is_starting else waited_s
         if has_progressed:
             self._usual_wait_s, self._waited_s = max(self._waited_s, 0.9 * self._usual_wait_s), 0.0

@@ -225,7 +225,7 @@ class Controller:
             runtime.full = self._has_run_unguarded = True
             is_early = self._warm_up.count < LIGHT_ITERATIONS
             runtime.is_watching = is_early and not runtime.streams.has_drawn
-        iteration.started = clocks(self._warm_up.count)
+            iteration.started = clocks(self._warm_up.count)
         self._waited_s = self._channel.waited_s
 
     def _consider_workers(self, iteration: _LeaderIteration, variables: dict[str, Any]) -> None:

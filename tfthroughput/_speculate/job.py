@@ -145,9 +145,11 @@ class SourceJob(Job):
         stale = [g for g in walk.random_generators if seeding.digest_of(g) in self.stale]
         libraries = seeding.import_self_seeding(walk.libraries)
         seeding.seed_all(self.key, stale, libraries)
-        runtime.after_iteration = lambda number: seeding.seed_libraries(
-            lambda: seeding.mix(self.key, number), libraries
-        )
+
+        def seed_libraries(number: int) -> None:
+            seeding.seed_libraries(lambda: seeding.mix(self.key, number), libraries)
+
+        runtime.after_iteration = seed_libraries if libraries else None
         channel.send(Ready())
         effects.repeats = self.repeats
         effects.only_reads = not handles.writes_sql(walk.names, walk.strings)

@@ -62,7 +62,8 @@ class CountedIteration(Iteration):
         if runtime.streams.in_payload:
             runtime.streams.to_cursor()
         runtime.streams.just_seeded.clear()
-        runtime.after_iteration(self.number)
+        if runtime.after_iteration:
+            runtime.after_iteration(self.number)
         runtime.full, runtime.pins = self._was_full, 0
         runtime.current, runtime.place = None, [-1 - self.number, 0]
 
@@ -112,7 +113,7 @@ class Runtime:
     iter, next, locals, globals = iter, next, locals, globals
 
     def __init__(self) -> None:
-        self.after_iteration: Callable[[int], None] = lambda number: None
+        self.after_iteration: Callable[[int], None] | None = None
         self.reset()
 
     def reset(

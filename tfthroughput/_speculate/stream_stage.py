@@ -110,7 +110,7 @@ class StreamStage(Stage):
         """Handles messages until a block is ready and none is waiting, or for one heartbeat."""
         deadline = time.monotonic() + HEARTBEAT_S
         while not self._last and (left_s := deadline - time.monotonic()) > 0:
-            while self._leader.has_room(len(self._ready)) and (
+            while self._leader.has_room(len(self._ready) - self._extra_room()) and (
                 self._status.reads_ahead or not (self._ready or self._leader.tasks)
             ):
                 self._leader.submit(next(self._read_numbers))
@@ -124,6 +124,11 @@ class StreamStage(Stage):
                     iterations.submit(number)
             if not self._leader.wait(0.0 if self._ready else left_s, *others) and self._ready:
                 return
+
+    def _extra_room(self) -> int:
+        """The small results of many workers come in bursts, which the leader passes on at once."""
+        is_small = self._iterations and not self._workers.segments.size
+        return self._autotuner.count // 2 - 1 if is_small and self._autotuner.count > 4 else 0
 
     def _from_leader(self, leader: Worker, message: Any) -> None:
         if self._last:

@@ -29,6 +29,7 @@ from tfthroughput._util.log import logger
 
 LEAST_BYTES, WINDOW = 2 << 20, 12
 _MOST_SLOW_WINDOWS = 3  # The first results are slow on any account: their memory is new.
+_HANDOVER_COPIES = 1.5  # What a process pays to hand a result over.
 _MOST_COPIES = 3  # Work that takes longer than this many copies gains too little.
 
 
@@ -108,7 +109,7 @@ class ThreadTuner:
             return
         if (median := self._median(seconds / moved_bytes)) is not None:
             self.wants_threads = median < _MOST_COPIES * copy_s_per_byte()
-            self._process_s = median + 1.5 * copy_s_per_byte()
+            self._process_s = median + _HANDOVER_COPIES * copy_s_per_byte()
 
     def accepts(self, result: Result, moved_bytes: int = 0) -> bool:
         """Whether a thread's result may be used. `moved_bytes` is the size of its input."""

@@ -23,6 +23,8 @@ from tfthroughput._state.scratch import Accesses, Tracker
 from tfthroughput._state.walk import Uncheckable
 from tfthroughput._util.log import logger
 
+_SLOW_S = 0.03
+
 
 @dataclass(frozen=True)
 class WorkerJob(SourceJob):
@@ -64,11 +66,12 @@ class _OwnIteration(CountedIteration):
         self._guards.enter_context(self._inspection.guarding())
         self._worker.channel.begin_work()
         self._inspection.begin_payload()
-        runtime.full, self._started = True, clocks(self._worker.answered)[0]
+        runtime.full, self._started = True, self._worker.now()
         return True
 
     def close(self, variables: dict[str, Any]) -> None:
-        seconds = clocks(self._worker.answered)[0] - self._started
+        seconds = self._worker.now() - self._started
+        self._worker.is_slow = seconds > _SLOW_S
         self._guards.close()
         inspection, region = self._inspection, self.region
         accesses = inspection.numbered(runtime.tracker.end()) if runtime.tracker else Accesses()
@@ -116,7 +119,12 @@ class _Worker:
         self.payload_error: BaseException | None = None
         self._task: Task | None = None
         self._edits: PendingEdits | None = None
-        self._count = self.answered = 0
+        self._count = self._answered = 0
+        self.is_slow = False
+
+    def now(self) -> float:
+        """Telling work from queueing for a core takes time, and only matters for quick work."""
+        return time.perf_counter() if self.is_slow else clocks(self._answered)[0]
 
     def run(self) -> None:
         """Answers every task, with an empty result if it cannot do it."""
@@ -148,7 +156,7 @@ class _Worker:
 
     def answer(self, result: Result) -> None:
         self.channel.end_work()
-        self._task, self.answered = None, self.answered + 1
+        self._task, self._answered = None, self._answered + 1
         self.channel.send(result)
         self.channel.seeking_since = time.perf_counter()
 
@@ -163,8 +171,8 @@ class _Worker:
     def _next_iteration(self, index: int) -> Iteration:
         number, self._count = self._count, self._count + 1
         self.channel.seeking_since = None
-        task = self._next_task()
-        if self._edits:
+        task = self._task or self._next_task()
+        if self._edits and self._edits.waiting:
             self._edits.apply(number)
         if number == task.number:
             return _OwnIteration(self, task, self.rewrite.regions[index])

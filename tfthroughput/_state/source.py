@@ -211,7 +211,7 @@ def source_of(value: Any, shards: tuple[Any, ...] | None = None) -> Source:
     if hasattr(kind, "__iter__"):
         return Source("iterable", value)
     if callable(value):
-        _check_arguments(value, [], "Call it yourself: `to_tf_dataset(my_generator(files, 32))`.")
+        _check_arguments(value, [], "Call it yourself, and pass `my_generator(files, 32)`.")
         source = Source("factory", value)
         return source if is_class or source.function else Source("callable", value)
     raise TypeError(
