@@ -72,8 +72,10 @@ def serial_map(calls=None):
     return p.batched(p.numbers().map(p.augment, calls and tf.data.AUTOTUNE))
 
 
-def slow_reads(calls=None):
-    return p.batched(p.Dataset.range(9999).interleave(p.slow_file, 8, None, calls and int(calls)))
+def interleaved(calls=None):
+    files = p.Dataset.from_tensor_slices(p.records("GZIP") * 99)
+    read = p.plain(lambda file: tf.data.TFRecordDataset(file, "GZIP"))
+    return p.batched(files.interleave(read, 4, None, calls and int(calls)).map(p.from_record), 16)
 
 
 def records(reads=None):
@@ -104,7 +106,8 @@ CASES = {
     "from_generator": tuned("from_generator"),
     "waiting in a map": tuned("waiting in a map"),
     "serial map": edited(serial_map, r"num_parallel_calls=(tf\.data\.AUTOTUNE)"),
-    "slow reads": edited(slow_reads, r"interleave\(\) num_parallel_calls=(\d+)"),
+    "slow reads": tuned("slow reads"),
+    "interleaved records": edited(interleaved, r"interleave\(\) num_parallel_calls=(\d+)"),
     "compressed records": edited(records, r"num_parallel_reads=(\d+)"),
     "decoding again": edited(decoding, r"Put (\.cache\(\)) after it"),
     "map before batch": edited(cheap_map, r"(Move batch\(\) before)"),

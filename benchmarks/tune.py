@@ -11,13 +11,14 @@ import io
 import statistics
 import sys
 import time
+import warnings
 
 import monitor_pipelines as p
 import tensorflow as tf
 
 from tfthroughput import tune
 
-ROUNDS, WARMUP_S, ROUND_S = 5, 1.0, 1.5
+ROUNDS, WARMUP_S, ROUND_S = 5, 0.5, 0.8
 AUTOTUNE = tf.data.AUTOTUNE
 
 
@@ -29,6 +30,13 @@ def interleaved(source, function):
     return lambda: source().interleave(function, 8), lambda: source().interleave(
         function, 8, None, 8
     )
+
+
+def threaded(case, threads):
+    """Python that waits needs more threads than TensorFlow's one a core."""
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = threads
+    return case[0], lambda: case[1]().with_options(options)
 
 
 def quick_python(x):
@@ -43,10 +51,10 @@ def flip(x):
 CASES = {
     "random map": mapped(p.numbers, p.augment, AUTOTUNE),
     "decoding": mapped(lambda: p.files().repeat(), p.decode, AUTOTUNE),
-    "waiting in a map": mapped(p.numbers, p.calling(p.fetch), 16),
+    "waiting in a map": threaded(mapped(p.numbers, p.calling(p.fetch), 16), 18),
     "pure Python": mapped(p.numbers, p.calling(p.pure_python), AUTOTUNE),
     "from_generator": (p.generated, p.generated),
-    "slow reads": interleaved(lambda: p.Dataset.range(10**6), p.slow_file),
+    "slow reads": threaded(interleaved(lambda: p.Dataset.range(10**6), p.slow_file), 10),
     "quick reads": interleaved(
         lambda: p.Dataset.range(10**6), p.plain(lambda n: p.Dataset.range(1000))
     ),
@@ -65,6 +73,7 @@ def rate(dataset):
 
 
 def main(names):
+    warnings.filterwarnings("ignore", "This source starts from its beginning")
     print(f"{'':18} {'plain':>8} {'tuned':>8} {'/ plain':>8} {'/ by hand':>10}")
     for name in names or CASES:
         plain, by_hand = CASES[name]

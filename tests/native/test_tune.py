@@ -11,15 +11,16 @@ import tensorflow as tf
 
 from tests.native import steps
 from tfthroughput import to_tf_dataset, tune
-from tfthroughput._tf import python_steps
+from tfthroughput._tf import python_steps, timing
 
 Dataset = tf.data.Dataset
 plain = tf.autograph.experimental.do_not_convert
 
 
 @pytest.fixture(autouse=True)
-def all_python_is_worth_moving(monkeypatch):
+def every_change_pays(monkeypatch):
     monkeypatch.setattr(python_steps, "_WORTH_A_WORKER_S", 0)
+    monkeypatch.setattr(timing, "_PLAINLY_SLOW_S", -1)
 
 
 def values(dataset):
@@ -288,3 +289,13 @@ def test_calls_that_wait_are_not_limited_to_one_a_core(monkeypatch):
     tuned = tune(Dataset.range(5).map(load))
     assert tuned.options().threading.private_threadpool_size > 16
     assert [int(n) for n in tuned] == list(range(5))
+
+
+@pytest.mark.parametrize(("gain", "words"), [(np.inf, "so quick that"), (0, "now ")])
+def test_a_quick_step_is_timed_both_ways_and_keeps_its_elements(gain, words, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "_PLAINLY_SLOW_S", np.inf)
+    monkeypatch.setattr(timing, "_LEAST_GAIN", gain)
+    noisy = plain(lambda x: x + tf.random.uniform((), 0, 1, tf.int64))
+    assert_same(lambda: Dataset.range(200).shuffle(9, 1).interleave(spread, 3).map(noisy))
+    interleave, mapped = capsys.readouterr().out.splitlines()[:2]
+    assert words in interleave and words in mapped

@@ -99,7 +99,9 @@ def serial_reads(run: Measurements, limits: Thresholds) -> Finding | None:
     if stage.parallelism != 1 or (stage.runs_python and _computes(run, limits)):
         return None
     calls = stage.cycle_length or limits.parallel_reads
-    if stage.method == "interleave" and calls > 1:
+    if stage.method == "interleave" and calls > 1 and stage.runs_python:
+        action = _TUNE  # Python also needs more threads than TensorFlow has, which is one a core.
+    elif stage.method == "interleave" and calls > 1:
         action = f"Give that interleave() num_parallel_calls={calls}, which keeps the order"
     else:
         calls = limits.parallel_reads

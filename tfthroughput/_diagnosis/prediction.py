@@ -3,9 +3,9 @@
 from tfthroughput._diagnosis import words
 from tfthroughput._diagnosis.measurements import Measurements
 
-# Cores that are all at work are each slower, and handing data over costs something. So the range
-# leans towards slower, and reaches 25% either way from its middle.
-_QUICKEST, _SLOWEST = 0.9, 1.5
+# Handing data over costs something, although a source is often a little quicker in a process of its
+# own. So the range leans towards slower, and reaches 25% either way from its middle.
+_QUICKEST, _SLOWEST = 0.82, 1.36
 _LEAST_GAIN = 0.1
 
 

@@ -21,7 +21,8 @@ from tfthroughput._speculate.job import SourceJob
 from tfthroughput._speculate.threads import ThreadTuner
 from tfthroughput._state.snapshot import Loaded
 
-_TASK_S = 0.01  # Small elements share a task of about this much work.
+_TASK_S, _TASK_BYTES = 0.04, 4 << 20  # Small elements share a task of up to this much.
+_DRY_S = 0.01
 
 
 def arguments_of(element: Any) -> tuple[Any, ...]:
@@ -159,7 +160,7 @@ class MapStage(Stage):
                 rest = self._rest or next(self.upstream)
             except Exception as error:  # It is raised after the elements before it.
                 self._ending, rest = error, None
-            is_dry = rest is None or time.monotonic() - start > _TASK_S
+            is_dry = rest is None or time.monotonic() - start > _DRY_S
             if rest:
                 size, number = self._task_size, self._submitted
                 self._inputs[number] = block = rest.part(slice(size))
@@ -199,9 +200,10 @@ class MapStage(Stage):
             yield from blocks or ()
         if result.failure:
             raise error_of(result.failure, self._own.definitions if self._own else ())
-        each_s = max(result.details.seconds / block.count, 1e-6)
-        self._task_size = max(1, min(2 * self._task_size, int(_TASK_S / each_s)))
+        size = sum(one.nbytes for one in (block, *blocks))
+        fullness = max(result.details.seconds / _TASK_S, size / _TASK_BYTES, 1e-6)
+        self._task_size = max(1, min(2 * self._task_size, int(block.count / fullness)))
         if isinstance(self._scheduler.job, MapJob) and not self._repeated:
-            self._tuner.note_process(result.details.seconds, block.nbytes + result.value.size)
+            self._tuner.note_process(result.details.seconds, size)
             if self._tuner.wants_threads:
                 self._reschedule(None)

@@ -31,7 +31,11 @@ class Immovable(Exception):
     """The step must stay in this process. The message completes "It stays, because ..."."""
 
 
-class NeedsNoCore(Immovable):
+class TooQuick(Immovable):
+    """The step takes less time than handing its elements to another thread would."""
+
+
+class NeedsNoCore(TooQuick):
     """The function computes so little that handing its elements to workers would cost more.
 
     Attributes:

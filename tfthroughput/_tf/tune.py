@@ -4,6 +4,7 @@ It goes up from the last step for as long as each can be made again. A step gets
 worker processes, only if the order of its calls cannot change its results.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +19,8 @@ from tfthroughput._core.dataset_graph import (
     DatasetNode,
     read_dataset,
 )
-from tfthroughput._tf import python_steps, rebuild
-from tfthroughput._tf.python_steps import Convert, Dataset, Immovable, NeedsNoCore
+from tfthroughput._tf import python_steps, rebuild, timing
+from tfthroughput._tf.python_steps import Convert, Dataset, Immovable, NeedsNoCore, TooQuick
 from tfthroughput._tf.stateless import is_stateless, may_share_state
 from tfthroughput._util import machine
 from tfthroughput._util.log import logger
@@ -41,7 +42,9 @@ def _may_hold_state(node: DatasetNode) -> bool:
 
 
 def _is_worth_tuning(node: DatasetNode) -> bool:
-    return node.function is not None and (node.method != "map" or not node.function.is_light)
+    """TensorFlow itself makes a light `map` parallel, unless it is random."""
+    function = node.function
+    return bool(function and (node.method != "map" or not function.is_light or function.is_random))
 
 
 def _sample(node: DatasetNode) -> Dataset | None:
@@ -57,6 +60,18 @@ def _sample(node: DatasetNode) -> Dataset | None:
     return rebuild.rebuild(node, inputs) if is_same or rebuild.can_rebuild(node) else None
 
 
+def _check_it_pays(node: DatasetNode, parallel: Callable[[Dataset], Dataset]) -> None:
+    """Times the step both ways, if that is safe. One that cannot be timed must be plainly slow."""
+    assert node.function
+    source = None if _may_hold_state(node) else _sample(node.inputs[0])
+    if source is None:
+        is_quick = node.function.is_light
+    else:
+        is_quick = not timing.pays(rebuild.rebuild(node, [source]), parallel(source))
+    if is_quick:
+        raise TooQuick("it is so quick that parallel calls would gain nothing")
+
+
 class _Tuner:
     """Tunes one pipeline.
 
@@ -66,6 +81,7 @@ class _Tuner:
 
     def __init__(self, last: DatasetNode, convert: Convert) -> None:
         self.notes: list[str] = []
+        self._quick: list[DatasetNode] = []
         self._convert, self._waiting_calls = convert, 0
         self._functions = [node.function for node in last.in_order() if node.function]
         self._has_writer = any(function.writes_state for function in self._functions)
@@ -86,6 +102,7 @@ class _Tuner:
                 self._check_order_is_free(node, is_cut_short)
                 return (self._map if node.method == "map" else self._interleave)(node, *inputs)
             except Immovable as reason:
+                self._quick += [node] * isinstance(reason, TooQuick)
                 self._stays(node, str(reason))
         return rebuild.rebuild(node, inputs)
 
@@ -164,24 +181,30 @@ class _Tuner:
             is_safe = not (self._has_writer or config.is_op_determinism_enabled())
             if not (0 < calls < machine.usable_cores() and is_safe):
                 return rebuild.rebuild(node, [source])
+        parallel = functools.partial(rebuild.parallel_map, node.dataset, calls=tf.data.AUTOTUNE)
+        if node.function.is_random:
+            _check_it_pays(node, parallel)
         self._changed(node, "now has num_parallel_calls=AUTOTUNE")
-        return rebuild.parallel_map(node.dataset, source, tf.data.AUTOTUNE)
+        return parallel(source)
 
     def _interleave(self, node: DatasetNode, source: Dataset) -> Dataset:
         if _may_hold_state(node):
             raise Immovable("its Python may hold state, which cannot be checked there")
         if (length := rebuild.cycle_length(node.dataset)) == 1:
             return rebuild.rebuild(node, [source])
+        parallel = functools.partial(rebuild.parallel_interleave, node.dataset)
+        _check_it_pays(node, parallel)
+        if node.function and node.function.python_functions:
+            self._waiting_calls += length
         self._changed(node, f"now reads its {length} datasets at once")
-        return rebuild.parallel_interleave(node.dataset, source)
+        return parallel(source)
 
     def prefetched(self, last: DatasetNode, dataset: Dataset) -> Dataset:
         """`dataset`, ending in a prefetch if that can help and cannot change what it reads."""
         while last.method == "with_options":
             [last] = last.inputs
-        if last.method in ("prefetch", CONVERTED) or not any(
-            map(_is_worth_tuning, last.in_order())
-        ):
+        slow = [node for node in last.in_order() if all(node is not one for one in self._quick)]
+        if last.method in ("prefetch", CONVERTED) or not any(map(_is_worth_tuning, slow)):
             return dataset
         if self._has_writer or any(function.reads_state for function in self._functions):
             return dataset
