@@ -1,7 +1,7 @@
 """Data wait as the monitor reads it, against a reference taken without the monitor.
 
 The reference is 1 - (step time fed from memory / step time as given). Each figure is the
-median of three rounds, and a round has one run of each of the three kinds.
+median of five rounds, and a round has one run of each of the three kinds.
 
     python benchmarks/monitor_accuracy.py [CASE ...]
     KERAS_BACKEND=jax python benchmarks/monitor_accuracy.py
@@ -15,7 +15,7 @@ import monitor_workloads as w
 
 from tfthroughput import ThroughputMonitor
 
-MODEL_S, STEPS, ROUNDS, LIMIT_POINTS = 0.015, 40, 3, 5
+MODEL_S, STEPS, ROUNDS, LIMIT_POINTS = 0.015, 40, 5, 3
 
 
 def python_source(seconds):
@@ -57,7 +57,7 @@ def one_round(model, make_source, source_s, method):
     """The reference, and the monitor's reading."""
     fed_s, given_s = (step_s(model, make_source(s), method) for s in (0, source_s))
     report = run(model, make_source(source_s), method, ThroughputMonitor(verbose=0)).report
-    return 1 - fed_s / given_s, report.data_wait_fraction
+    return max(0.0, 1 - fed_s / given_s), report.data_wait_fraction
 
 
 def main(names):

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import textwrap
 import time
 import traceback
 import warnings
@@ -444,3 +445,20 @@ def test_a_monitored_fit_and_a_stepped_dataset_leave_no_errors_on_the_console(tm
     assert "finished" in output
     assert "NOT_FOUND" not in output
     assert "Error occurred" not in output
+
+
+def test_a_worker_that_is_slow_to_start_is_not_a_stalled_source(tmp_path, monkeypatch):
+    text = f"""
+        import os, time
+        time.sleep(2.5 * (os.getpid() != {os.getpid()}))
+        def batches():
+            yield from ([number] for number in range(3))
+    """
+    (tmp_path / "slow_to_import.py").write_text(textwrap.dedent(text))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv(shared_memory.PORTABLE, "1")
+    monkeypatch.setattr(scheduler, "STALL_S", 2.0)
+    with warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always")
+        assert len(list(Loader(importlib.import_module("slow_to_import").batches))) == 3
+    assert not [notice for notice in notices if "given nothing" in str(notice.message)]

@@ -66,7 +66,7 @@ def test_the_whole_text_of_a_starved_run():
         "  GPU 0 (Card): 3% busy, 23 GB of 24 GB reserved, 2.0 GB in use, 1700 MHz, 340 W, 70 C.\n"
         "  The GPU works, and the model is on it. It is idle for want of data.\n"
         "Next: Wrap the generator in to_tf_dataset(). On these 8 cores, "
-        "expect 132 ms to 220 ms a step. If it\n"
+        "expect 121 ms to 200 ms a step. If it\n"
         "  says that the source cannot be split, expect that only after the edit that it names."
     )
 

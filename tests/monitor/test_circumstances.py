@@ -7,11 +7,14 @@ import time
 import pytest
 
 from benchmarks import monitor_workloads as w
-from tests.monitor.helpers import HOUR_S, codes, fit, problems
-from tfthroughput import Report, ThroughputMonitor, watch
+from tests.converter.helpers import counting
+from tests.monitor.helpers import HOUR_S, codes, fit, problems, start
+from tfthroughput import Loader, Report, ThroughputMonitor, watch
+from tfthroughput._core import activity
 from tfthroughput._diagnosis.measurements import Measurements, Times
 from tfthroughput._monitor import other_programs, session
 from tfthroughput._monitor.exceptional_steps import ExceptionalSteps
+from tfthroughput._monitor.source_profile import SourceProfile
 from tfthroughput._monitor.step_statistics import Step
 
 
@@ -118,3 +121,29 @@ def test_the_work_of_a_child_process_is_not_another_programs():
         alive = other_programs._own_s()
         child.communicate(b"\n")
     assert min(alive, other_programs._own_s()) - before >= 0.25
+
+
+def test_a_run_that_is_killed_leaves_a_report_of_its_steps(tmp_path):
+    with start("tests.monitor.endless_run", tmp_path) as process:
+        try:
+            while not (tmp_path / "report.json").exists() or Report.load(tmp_path).steps < 20:
+                assert process.poll() is None, process.stdout.read()
+                time.sleep(0.1)
+        finally:
+            process.kill()
+    report = Report.load(tmp_path)
+    assert report.steps >= 20
+    assert report.step_ms >= 10
+
+
+def test_an_idle_loader_is_not_blamed_for_another_loops_stall():
+    with Loader(counting(), workers=1) as loader:
+        while not any(status.current_line for status in activity.loader_statuses()):
+            next(loader)
+        profile = SourceProfile()
+        profile.poll_feeds(count=False)
+        assert profile.feed_line() is None
+        for _ in range(30):
+            next(loader)
+        profile.poll_feeds()
+        assert profile.feed_line()[0].endswith("helpers.py")

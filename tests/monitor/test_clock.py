@@ -141,8 +141,8 @@ def contention(usual_s, *, gil_is_held):
 
 
 def test_time_that_a_source_takes_by_holding_the_gil_is_data_wait():
-    step = contention(0.03, gil_is_held=True)
-    assert (step.wait_s, step.compute_s, step.callback_s) == pytest.approx((0.02, 0.01, 0.5))
+    step = contention(0.03, gil_is_held=True)  # A hurried step takes the GIL 4 times, at 0.3 ms.
+    assert (step.wait_s, step.compute_s, step.callback_s) == pytest.approx((0.0212, 0.0088, 0.5))
     assert contention(0.03, gil_is_held=False).wait_s == 0
     assert contention(0.0105, gil_is_held=True).wait_s == 0
 

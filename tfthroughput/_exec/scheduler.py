@@ -54,6 +54,13 @@ def _death(code: int | None) -> Died:
     return Died(f"was killed by {name}", name == "SIGKILL")
 
 
+def _only_starting(workers: Sequence[Worker]) -> bool:
+    """Whether a worker is starting, and none has been heard at work in the user's code of late."""
+    lately = time.monotonic() - 0.5
+    is_at_work = any(worker.activity and worker.heard_at > lately for worker in workers)
+    return not is_at_work and any(worker.is_starting for worker in workers)
+
+
 class Scheduler:
     """Runs the tasks of one job on workers from a pool.
 
@@ -295,7 +302,7 @@ class Scheduler:
     ) -> None:
         """Warns, once, when nothing has come for much longer than is usual."""
         is_silent = waited_s > HEARTBEAT_S / 2 and not has_progressed
-        is_starting = is_silent and any(w.is_starting for s in schedulers for w in s.load)
+        is_starting = is_silent and _only_starting([w for s in schedulers for w in s.load])
         self._waited_s += waited_s / _START_FACTOR if is_starting else waited_s
         if has_progressed:
             self._usual_wait_s, self._waited_s = max(self._waited_s, 0.9 * self._usual_wait_s), 0.0

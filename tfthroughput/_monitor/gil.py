@@ -16,6 +16,8 @@ from tfthroughput._diagnosis.measurements import Times
 
 _SHORT_S = 0.00005
 _LEAST_EXCESS_S = 0.001
+# Even when hurried, taking the GIL means waking two threads: about 0.3 ms, against the usual 5.
+_LEFT_WHEN_HURRIED = 0.06
 _PARTS = ("compute_s", "callback_s", "overhead_s")
 
 
@@ -77,9 +79,13 @@ class Contention:
         if not gil_is_held or len(self._pairs) < 2:
             return
         hurried_s, usual_s = (zip(*steps, strict=True) for steps in zip(*self._pairs, strict=True))
-        self._clean = list(map(_undisturbed, hurried_s))
-        excess = [statistics.median(u) - c for u, c in zip(usual_s, self._clean, strict=True)]
-        slower = [sum(usual) - sum(self._clean) > _LEAST_EXCESS_S for _, usual in self._pairs]
+        quick_s = list(map(_undisturbed, hurried_s))
+        excess = [statistics.median(u) - q for u, q in zip(usual_s, quick_s, strict=True)]
+        self._clean = [
+            max(q / 2, q - _LEFT_WHEN_HURRIED * max(0.0, e))
+            for q, e in zip(quick_s, excess, strict=True)
+        ]
+        slower = [sum(usual) - sum(quick_s) > _LEAST_EXCESS_S for _, usual in self._pairs]
         if sum(slower) >= 2 / 3 * len(slower):
             self._excess = excess
 

@@ -176,9 +176,10 @@ class SourceProfile:
             return {ident for work in self._feeds.values() for ident in work.status.thread_ids}
 
     def feed_line(self) -> Line | None:
-        """Where a worker is, if the converter is waiting for one."""
+        """Where a worker is. A loader that has done nothing during this loop is not its source."""
         with self._lock:
-            feeds = sorted(self._feeds.values(), key=lambda work: -work.elements)
+            active = [work for work in self._feeds.values() if work.elements or work.busy_s > 0]
+            feeds = sorted(active, key=lambda work: -work.elements)
             return next((w.status.current_line for w in feeds if w.status.current_line), None)
 
     def worker_seconds(self) -> tuple[float, float]:
