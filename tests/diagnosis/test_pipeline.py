@@ -129,7 +129,7 @@ def test_the_stages_of_a_report_and_the_range_to_expect():
     assert [row["share"] for row in judged.stages] == pytest.approx([0, 0.2, 0.8, 0], abs=0.001)
     assert "80% of the pipeline: map at train.py:7, 10 ms an element, 1 at a time." in str(judged)
     assert judged.expected_step_range_ms == pytest.approx([65.6, 108.8])  # The other map takes 80.
-    assert judged.next_step.endswith("AUTOTUNE. On these 8 cores, expect 72 ms to 120 ms a step.")
+    assert judged.next_step.endswith("AUTOTUNE. On these 8 cores, expect 66 ms to 109 ms a step.")
 
 
 def test_stages_without_times_have_no_share():

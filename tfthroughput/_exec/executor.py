@@ -24,7 +24,7 @@ class Worker:
         is_alive: Asked when it has been silent. Its pipe can outlive it, in a process it started.
         job: The number of the job that it was last given.
         has_begun: Whether it is doing the work during which the last worker died.
-        is_starting: Whether it is a new program that has yet to send anything.
+        is_starting: Whether it is a new program that has yet to load its first job.
         is_reusable: Whether to keep it for another job.
     """
 

@@ -57,7 +57,7 @@ def _death(code: int | None) -> Died:
 def _only_starting(workers: Sequence[Worker]) -> bool:
     """Whether a worker is starting, and none has been heard at work in the user's code of late."""
     lately = time.monotonic() - 0.5
-    is_at_work = any(worker.activity and worker.heard_at > lately for worker in workers)
+    is_at_work = any(w.activity and w.heard_at > lately and not w.is_starting for w in workers)
     return not is_at_work and any(worker.is_starting for worker in workers)
 
 
@@ -236,7 +236,7 @@ class Scheduler:
                 yield owners[worker], worker, _death(worker.end())
 
     def _handle(self, worker: Worker, message: Any) -> None:
-        worker.is_starting = False
+        worker.is_starting &= isinstance(message, messages.Activity)
         if isinstance(message, Result):
             self.load[worker] -= 1
             worker.has_begun = False
