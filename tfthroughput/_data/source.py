@@ -186,7 +186,7 @@ class SourceRunner:
         settings = reuse.settings(capture.walk, rewrite) if reuse else None
         carries = self.source.keeps_state or self._rewinds
         job = LeaderJob(capture.snapshot, key, rewrite, stale, (), limits, carries, reuse=settings)
-        return replace(job, tracks_scratch=self.scratch == "tracked")
+        return replace(job, tracks_scratch=self.scratch == "tracked", is_later_epoch=epoch > 0)
 
     def in_process_job(self) -> InProcessJob:
         threads, limits = self.pools.thread_executor.threads, Limits(share=self.options.share)
@@ -308,7 +308,13 @@ class SourceStage(Stage):
         self.status.has_drawn |= "random" in walk.names or bool(walk.random_generators)
         pools.autotuner.begin(pools.workers.executor.cores())
         count = len(self._runner.source.shards)
-        tasks = ShardJob(job.snapshot, job.key, stale=job.stale, reuse=job.reuse)
+        tasks = ShardJob(
+            job.snapshot,
+            job.key,
+            stale=job.stale,
+            reuse=job.reuse,
+            is_later_epoch=job.is_later_epoch,
+        )
         for tracks in [True] if job.tracks_scratch else [False, True]:
             tasks = replace(tasks, tracks_scratch=tracks)
             schedule = functools.partial(Scheduler, pools.workers, tasks, autotuner=pools.autotuner)

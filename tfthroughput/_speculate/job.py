@@ -83,6 +83,7 @@ class SourceJob(Job):
         key: Seeds the shared random streams.
         rewrite: The split loop, if there is one.
         stale: States of the source's own random generators that an earlier epoch started from.
+        is_later_epoch: Whether the source's own random generators may have served an earlier one.
         reuse: What the `reuse` option needs, if it is on.
         tracks_scratch: Whether to tell scratch attributes from lasting state, which takes time.
         edits: What the user has changed in the source since the epoch began.
@@ -95,6 +96,7 @@ class SourceJob(Job):
     reuse: "Settings | None" = field(default=None, kw_only=True)
     edits: tuple[TimedEdit, ...] = ()
     tracks_scratch: bool = field(default=False, kw_only=True)
+    is_later_epoch: bool = field(default=False, kw_only=True)
     repeats: ClassVar[str] = ""
     seeds_the_unseeded: ClassVar[bool] = True
 
@@ -140,7 +142,7 @@ class SourceJob(Job):
         for generator in walk.random_generators:
             if (state := seeding.digest_of(generator)) in unseeded:
                 seeding.reseed(generator, seeding.mix(self.key, "unseeded", unseeded.index(state)))
-            if self.stale:
+            if self.is_later_epoch:
                 seeding.epoch_keys[id(generator)] = (self.key,)
         stale = [g for g in walk.random_generators if seeding.digest_of(g) in self.stale]
         libraries = seeding.import_self_seeding(walk.libraries)

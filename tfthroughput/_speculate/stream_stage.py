@@ -219,7 +219,11 @@ class StreamStage(Stage):
         self._autotuner.begin(pool.executor.cores(), request.result_bytes, request.cpu_share)
         parts = job.snapshot, job.key, job.rewrite, job.stale, job.edits
         work = WorkerJob(
-            *parts, request.modules, reuse=job.reuse, tracks_scratch=job.tracks_scratch
+            *parts,
+            request.modules,
+            reuse=job.reuse,
+            tracks_scratch=job.tracks_scratch,
+            is_later_epoch=job.is_later_epoch,
         )
         describe = "loop iteration {}".format
         self._iterations = Scheduler(pool, work, describe, self._autotuner, self._from_worker)
