@@ -2,15 +2,20 @@
 
 import dataclasses
 import functools
+import io
+import pickle
 import random
 import threading
+import time
 import zlib
 
 import numpy as np
 import pytest
 
 from tests.converter.helpers import ids, load_all, pids, take
-from tfthroughput import to_tf_dataset
+from tfthroughput import Loader, to_tf_dataset
+from tfthroughput._core import seeding
+from tfthroughput._state import changes
 from tfthroughput._util.notices import ConverterWarning
 
 
@@ -294,3 +299,52 @@ def test_state_that_cannot_be_copied_back_is_made_again_in_this_process(make):
     with pytest.warns(ConverterWarning, match="must go through that epoch again"):
         data = to_tf_dataset(make(), workers=2)
         assert [ids(take(data)) for _ in range(4)] == plain(make())
+
+
+def lazily_seeded(rng=None):
+    if rng is None:
+        rng = np.random.RandomState()
+    while True:
+        yield rng.uniform()
+
+
+class MakesItsGeneratorOnFirstUse:
+    def __init__(self, pause_s):
+        self.draws, self.pause_s = lazily_seeded(), pause_s
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        time.sleep(self.pause_s)
+        return np.array([float(next(self.draws)) + 1])
+
+
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
+def test_a_generator_that_the_first_epoch_makes_gives_fresh_draws_that_follow_the_seed():
+    def draws(pause_s, **options):
+        with Loader(MakesItsGeneratorOnFirstUse(pause_s), seed=1, workers=2, **options) as loader:
+            return [float(batch[0]) for _ in range(3) for batch in loader]
+
+    first = draws(0.02)
+    assert len(set(first)) == 18
+    assert first == draws(0.002, reuse=True)
+
+
+@pytest.mark.parametrize("make", [np.random.RandomState, np.random.default_rng])
+@pytest.mark.parametrize("seed", [None, 3])
+def test_reseeding_does_not_change_how_a_carried_generator_is_judged(make, seed):
+    def carried(reseeds):
+        generator = make(seed)
+        stream = getattr(generator, "bit_generator", generator)
+        state = seeding.random_state(stream)
+        for _ in range(reseeds):
+            seeding.reseed(stream, 5)
+            seeding.set_random_state(stream, state)
+        changes._Pickler(file := io.BytesIO(), {}).dump(generator)
+        copy = pickle.loads(file.getvalue())
+        assert copy.random() == generator.random()
+        return seeding.is_unseeded(getattr(copy, "bit_generator", copy))
+
+    assert carried(0) == carried(1)
+    assert seed is None or not carried(0)

@@ -46,6 +46,27 @@ def is_unseeded(generator: Any) -> bool:
     return isinstance(entropy, int) and entropy >= 1 << 96
 
 
+def reduce_carried(generator: Any) -> tuple[Any, ...] | None:
+    """How to pickle one of NumPy's that has been through an epoch, to give one `is_unseeded`.
+
+    With NumPy's own pickle, that depends on its version, and on who last reseeded the generator.
+    """
+    if type(generator) is np.random.Generator:
+        return np.random.Generator, (generator.bit_generator,)
+    if type(generator) is np.random.RandomState:
+        state = random_state(generator)
+        return _with_state, (np.random.RandomState, type(generator._bit_generator)(0), state)
+    if isinstance(generator, np.random.BitGenerator):
+        seeds = getattr(generator, "seed_seq", None) or 0
+        return _with_state, (type(generator), seeds, generator.state)
+    return None
+
+
+def _with_state(kind: Any, seed: Any, state: Any) -> Any:
+    set_random_state(generator := kind(seed), state)
+    return generator
+
+
 def reduce_foreign(generator: Any) -> tuple[Any, ...] | None:
     """How to pickle a generator of PyTorch's or Keras's."""
     kind = _foreign_kind(generator)

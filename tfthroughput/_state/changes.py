@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from tfthroughput._core import seeding
 from tfthroughput._state import large, restart, snapshot, tables
 from tfthroughput._state.code import HEAP_TYPE, MISSING, Slot
 from tfthroughput._state.generators import reduce_flow_index
@@ -115,6 +116,9 @@ class _Pickler(SourcePickler):
             )
         if isinstance(value, large.WatchedDict):
             return dict, (), None, None, iter(value.items())
+        is_shared = any(value is generator for generator in seeding.SHARED)
+        if not is_shared and (carried := seeding.reduce_carried(value)):
+            return carried
         is_generator = isinstance(value, types.GeneratorType) and not reduce_flow_index(value)
         if is_generator and (state := restart.state_of(value)):
             return restart.restarted, state  # `opened` gives it the parent's functions.
