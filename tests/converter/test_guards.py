@@ -3,6 +3,7 @@
 import operator
 import os
 import queue
+import sys
 import time
 
 import numpy as np
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from tests.converter.helpers import ids, load, load_all, pids, take, without_pids
-from tfthroughput import explain, to_tf_dataset
+from tfthroughput import Loader, explain, to_tf_dataset
 from tfthroughput._util.notices import ConverterWarning
 from tfthroughput._util.usercode import is_user_file
 
@@ -154,7 +155,7 @@ def test_large_things_that_are_only_read_stay_parallel_and_shared():
     rows = take(iterator, 25)
     assert ids(rows) == list(range(6, 31))
     assert len(pids(rows[-8:])) > 1
-    for pid in pids(rows):
+    for pid in pids(rows) if sys.platform == "linux" else ():  # Only it tells private pages.
         anonymous = [m for m in psutil.Process(pid).memory_maps() if not m.path.startswith("/")]
         assert sum(m.private_dirty for m in anonymous) < array.nbytes / 2
     assert array.flags.writeable
@@ -260,3 +261,34 @@ def with_a_global(sample):
 def test_workers_see_globals_as_they_are_now(monkeypatch):
     monkeypatch.setitem(globals(), "OFFSET", 100)
     assert ids(take(to_tf_dataset(through(with_a_global), workers=2))) == list(range(100, 130))
+
+
+class FillsABuffer:
+    def __init__(self):
+        self.buffer, self.count = np.zeros((1, 3)), 0
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        self.count += int(load(index)[0])
+        return np.add(load(index), self.count, out=self.buffer) - self.count
+
+
+class Overrides(FillsABuffer):
+    def __getitem__(self, index):
+        return load(index)[None]
+
+
+class CallsItsParent(FillsABuffer):
+    def __getitem__(self, index):
+        return super().__getitem__(index) + self.count
+
+
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
+def test_an_overridden_method_counts_only_if_it_can_be_called():
+    assert explain(Overrides()).strategy == "indexed"
+    assert explain(CallsItsParent()).strategy == "serial"
+    source = CallsItsParent()
+    expected = ids([source[index].copy() for index in range(12)])
+    assert ids(take(Loader(CallsItsParent(), workers=2))) == expected

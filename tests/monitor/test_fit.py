@@ -32,8 +32,9 @@ def test_a_slow_source_is_input_bound(model, kind):
     assert sum(getattr(report, name) for name in FRACTIONS) == pytest.approx(1)
     assert report.samples_per_second == pytest.approx(32_000 / report.step_ms)
     assert report.warmup_s >= 0.01
-    # The model's own Python function is not the source.
-    assert w.__file__ not in {line["file"] for line in report.hot_lines}
+    # The model's own Python function is not the source. Keras 2 runs the two in one graph.
+    if kind != "tf.data" or not versions.is_keras_2(model):
+        assert w.__file__ not in {line["file"] for line in report.hot_lines}
 
 
 def test_arrays_with_a_short_last_batch_are_counted_exactly(model):

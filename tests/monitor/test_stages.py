@@ -2,6 +2,7 @@
 
 import linecache
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -129,7 +130,7 @@ def test_what_cannot_be_read_is_unknown_and_the_run_goes_on(model, monkeypatch, 
     ("step", "is_random"),
     [
         (lambda: tf.image.random_flip_left_right, True),
-        (lambda: w.keras.layers.RandomBrightness(0.1), True),
+        (lambda: partial(w.keras.layers.RandomBrightness(0.1), training=True), True),
         (lambda: lambda x: tf.numpy_function(lambda x: x * np.random.rand(), [x], x.dtype), True),
         (lambda: lambda x: tf.image.stateless_random_flip_left_right(x, (1, 2)), False),
     ],

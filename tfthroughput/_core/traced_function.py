@@ -75,7 +75,8 @@ class TracedFunction:
     @property
     def name(self) -> str:
         function = getattr(self.wrapper._func, "func", self.wrapper._func)  # A partial.
-        return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+        name = str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+        return re.sub(r"DatasetV\d$", "Dataset", name)  # TensorFlow exports it without the version.
 
     @functools.cached_property
     def _call(self) -> tuple[Line | None, str | None]:

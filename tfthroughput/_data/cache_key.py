@@ -79,7 +79,8 @@ def _named(*parts: object) -> str:
 
 def cache_keys(source: Source, options: Options) -> CacheKeys:
     try:
-        walk = snapshot.survey(source, finds_tables=False)
+        # These options decide the names of files that exist already.
+        walk = snapshot.survey(source, finds_tables=False, follows_overridden=True)
         for value in walk.objects:
             refuse_if_live(value)
     except Uncopyable as error:

@@ -40,9 +40,10 @@ from tfthroughput._state.scratch import Tracker
 from tfthroughput._state.walk import Uncheckable, Walk, first_difference
 from tfthroughput._util.usercode import is_library, is_own_file
 
-_LIGHT_BYTES = 64 << 10
+_LIGHT_BYTES, _TOO_QUICK_TO_MATTER_S = 64 << 10, 0.001
 _WORTH_A_JUMP, WORTH_TRACKING = 12, 64
 _MOVE_IT = f"Remove that dependence, or {USE_MAP_FN}"
+_PASS_IT = f"Pass the generator that does the loading, or {USE_MAP_FN}"
 _YIELD_IT = "Yield what is read from it, and do the costly work in a function passed as `map_fn=`."
 _NOT_WORTH_IT: dict[str, tuple[str, str]] = {
     "checks cost too much": (
@@ -164,17 +165,23 @@ class Controller:
         """The source's elements. Goes serial if they do not come from the loop that was split."""
 
         def parts() -> Iterator[Iterable[Any]]:
+            before_s = 0.0
             for position, element in enumerate(items):
                 if position == 1 and not self._count:
                     why = "the loop that was split is not the one that makes the batches"
-                    self._go_serial(None, why, "Pass the generator that does the loading.")
+                    is_quick = self._spent_s() - before_s < _TOO_QUICK_TO_MATTER_S
+                    self._go_serial(None, None if is_quick else why, _PASS_IT)
                 yield [element]
+                before_s = self._spent_s()
                 if position == 1:
                     del element
                     yield items  # The rest pass through no frame of ours.
                     return
 
         return itertools.chain.from_iterable(parts())
+
+    def _spent_s(self) -> float:
+        return clocks(0)[0] - self._channel.waited_s
 
     def open(
         self, iteration: _LeaderIteration, variables: dict[str, Any], namespace: dict[str, Any]

@@ -4,7 +4,7 @@ import collections
 import functools
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tfthroughput._rewrite.text import nested_code
@@ -13,6 +13,7 @@ from tfthroughput._state.kinds import image_iterator_methods
 from tfthroughput._util.usercode import is_library
 
 CODE = (types.FunctionType, type, types.ModuleType)
+_TO_PARENTS = ("super", "__mro__", "mro", "__base__", "__bases__")
 
 
 class CodeWalk:
@@ -28,7 +29,11 @@ class CodeWalk:
     """
 
     def __init__(
-        self, roots: Mapping[str, object], names: Iterable[str], follows_code: bool
+        self,
+        roots: Mapping[str, object],
+        names: Iterable[str],
+        follows_code: bool,
+        follows_overridden: bool,
     ) -> None:
         self.names = set(names)
         self.functions: dict[str, list[types.FunctionType]] = collections.defaultdict(list)
@@ -36,9 +41,10 @@ class CodeWalk:
         self.libraries: set[str] = set()
         self.holders: list[Any] = []
         self.has_handlers = False
-        self._follows_code = follows_code
+        self._follows_code, self._follows_overridden = follows_code, follows_overridden
         self._waiting = collections.deque(roots.items())
         self._by_name: list[tuple[Any, str, str]] = []
+        self._overridden: list[Callable[[], None]] = []
         self._parts: list[Any] = []
 
     def _visit(self, value: Any, name: str = "") -> None:
@@ -63,6 +69,12 @@ class CodeWalk:
                 self._slot(owner, name, label)
             else:
                 self._by_name.append((owner, name, label))
+        if everything or not self.names.isdisjoint(_TO_PARENTS):
+            overridden, self._overridden = self._overridden, []
+            for follow in overridden:
+                follow()
+            if overridden:
+                self._follow_named()
 
     def _slot(self, owner: Any, name: str, label: str) -> None:
         if self._follows_code and (id(owner), name) not in self.slots:
@@ -122,8 +134,11 @@ class CodeWalk:
                 self._visit(sys.modules[module])
 
     def _class(self, kind: type, is_called: bool) -> None:
+        """An overridden method runs only if the code reaches for a parent."""
+        defined: set[str] = set()  # By the user's classes, since the last that is a library's.
         for base in kind.__mro__:
             if is_library(base.__module__):
+                defined -= vars(base).keys()  # Its method may call the next class's.
                 self.libraries.add(base.__module__.partition(".")[0])
                 for name, method in image_iterator_methods(base).items():
                     self.functions[name].append(method)
@@ -134,9 +149,19 @@ class CodeWalk:
                 is_special = name.startswith("__") and name.endswith("__")
                 if isinstance(member, types.FunctionType | property | staticmethod | classmethod):
                     hook = name in ("__init__", "on_epoch_end", "on_epoch_begin")
-                    if (is_special or name in inherited) and (is_called or not hook):
-                        self._slot(base, name, label)
+                    is_implicit = (is_special or name in inherited) and (is_called or not hook)
+                    if name in defined and not self._follows_overridden:
+                        follow = functools.partial(self._method, base, name, label, is_implicit)
+                        self._overridden.append(follow)
                     else:
-                        self._by_name.append((base, name, label))
+                        self._method(base, name, label, is_implicit)
                 elif not is_special and not name.startswith("_abc_") and not is_descriptor(member):
                     self._slot(base, name, label)
+            defined |= vars(base).keys()
+
+    def _method(self, owner: type, name: str, label: str, is_implicit: bool) -> None:
+        """`is_implicit` means that Python or a library calls it, with no mention of its name."""
+        if is_implicit:
+            self._slot(owner, name, label)
+        else:
+            self._by_name.append((owner, name, label))

@@ -78,13 +78,11 @@ class Capture:
     own: Loaded
 
 
-def survey(source: Source, depth: str = "all", finds_tables: bool = True) -> Walk:
+def survey(source: Source, depth: str = "all", **options: Any) -> Walk:
     """Walks the user's own source. Raises `Uncopyable` if it holds what cannot be read."""
     try:
         loop = {} if source.function else {"<loop>": source.loop}
-        return Walk(
-            {**source.roots, **loop}, depth=depth, names=["num_batches"], finds_tables=finds_tables
-        )
+        return Walk({**source.roots, **loop}, depth=depth, names=["num_batches"], **options)
     except Uncheckable as error:
         raise Uncopyable(str(error)) from None
 

@@ -73,6 +73,7 @@ class Walk(CodeWalk):
             is there and skip long containers.
         opens_watched: Whether to look inside watched containers.
         follows_code: Whether to go on to globals and class attributes.
+        follows_overridden: Whether to take in methods that a subclass hides and nothing calls.
         reads_random: Whether the state of random generators counts.
         sees_handles: Whether a handle without a position differs from None, or from no attribute.
         finds_tables: Whether, without a memo, to leave tables of plain data to `tables`.
@@ -98,12 +99,13 @@ class Walk(CodeWalk):
         depth: str = "all",
         opens_watched: bool = True,
         follows_code: bool = True,
+        follows_overridden: bool = False,
         reads_random: bool = True,
         sees_handles: bool = True,
         finds_tables: bool = True,
         stop_at: Mapping[int, int] | None = None,
     ) -> None:
-        super().__init__(roots, names, follows_code)
+        super().__init__(roots, names, follows_code, follows_overridden)
         self._opens_watched = opens_watched
         self._reads_random = reads_random and depth != "outline"
         self._memo, self._ignored, self._lasting, self._depth = memo, ignored, lasting or {}, depth

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 SIDE = 96
+_FILTERS: Any = getattr(Image, "Resampling", Image)  # Pillow 9.0 has no such class.
 _MARGIN = 16
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
 
@@ -22,7 +24,7 @@ def make(folder: Path, count: int = 160) -> None:
         shape = ("ellipse", "rectangle")[number % 2]
         size = int(rng.integers(1120, 1440)), int(rng.integers(840, 1080))
         texture = Image.fromarray(rng.integers(0, 128, (60, 80, 3), np.uint8))
-        image = texture.resize(size, Image.Resampling.BILINEAR)
+        image = texture.resize(size, _FILTERS.BILINEAR)
         left, top = rng.integers(80, 320, 2).tolist()
         colour = tuple(rng.integers(128, 256, 3).tolist())
         getattr(ImageDraw.Draw(image), shape)((left, top, left + 640, top + 480), fill=colour)
@@ -58,7 +60,7 @@ def find(folder: Path) -> tuple[list[str], list[int]]:
 def load_and_augment(path: str) -> np.ndarray:
     with Image.open(path) as file:
         image = file.convert("RGB")
-    image = image.resize((SIDE + _MARGIN, SIDE + _MARGIN), Image.Resampling.LANCZOS)
+    image = image.resize((SIDE + _MARGIN, SIDE + _MARGIN), _FILTERS.LANCZOS)
     left, top = np.random.randint(_MARGIN + 1, size=2)
     image = image.rotate(np.random.uniform(-20, 20)).crop((left, top, left + SIDE, top + SIDE))
     pixels = np.asarray(image, np.float32) * np.float32(np.random.uniform(0.8, 1.2) / 255)
