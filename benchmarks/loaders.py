@@ -36,6 +36,7 @@ WORKLOADS = {
     "samples": (workloads.samples, 2, 32),
     "fast": (workloads.fast, 2, None),
 }
+WARM_UP_S = {"large": 2.5, "io-32": 1.5}  # New memory and many processes take a while.
 
 
 def ours(load, workers, batch):
@@ -196,7 +197,7 @@ def measure(build, workload, seconds):
     batches = iter(build(*WORKLOADS[workload]))
     read(next(batches))
     first_s = time.perf_counter() - start
-    warm = time.perf_counter() + (1.5 if workload == "io-32" else 0.5)
+    warm = time.perf_counter() + WARM_UP_S.get(workload, 0.5)
     while time.perf_counter() < warm:
         read(next(batches))
     times = [time.perf_counter()]

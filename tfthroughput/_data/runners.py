@@ -68,6 +68,11 @@ class Pools:
         self.threads = WorkerPool(self.thread_executor, self.stats)
         self.thread_tuner = ThreadTuner(self.stats, options.is_local and not options.reuse)
 
+    def free_processes(self) -> None:
+        """Threads have taken over, and the processes' memory is better used by them."""
+        self.workers.free()
+        self.leaders.free()
+
     def thread_template(self, capture: snapshot.Capture) -> Any | None:
         """A copy for threads, if they are wanted and can run what was captured."""
         if not self.thread_tuner.wants_threads:
@@ -134,6 +139,7 @@ class MapRunner:
             return Scheduler(pools.threads, InProcessMapJob(self._function, pools.lock), describe)
         pools.autotuner.begin(pools.workers.executor.cores())
         if (template := pools.thread_template(capture)) is not None:
+            pools.free_processes()
             return pools.thread_tuner.scheduler(template, map_on_thread, pools.autotuner.count)
         job = replace(job, tracks_scratch=self._tracks_scratch)
         return Scheduler(pools.workers, job, describe, pools.autotuner)

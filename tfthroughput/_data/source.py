@@ -284,6 +284,7 @@ class SourceStage(Stage):
                 if (block := next(blocks, ENDED)) is ENDED:
                     return
                 yield block  # type: ignore[misc]
+        pools.free_processes()
         indices = range(self.position, length)
         yield from items_by_threads(tuner, template, indices, pools.autotuner.count)
         if self.position < length:

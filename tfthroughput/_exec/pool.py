@@ -32,7 +32,8 @@ class WorkerPool:
         self.executor, self.stats = executor, stats
         self.segments = SegmentPool()
         self.reported_deaths: set[str] = set()
-        self._idle: list[Worker] | None = []
+        self._idle: list[Worker] = []
+        self._is_closed = False
         self._lock = threading.RLock()
         self._most_lent = most_lent
         self._lent: set[int] = set()
@@ -48,16 +49,21 @@ class WorkerPool:
 
     def release(self, worker: Worker) -> None:
         with self._lock:
-            if self._idle is not None and worker.is_reusable:
+            if not self._is_closed and worker.is_reusable:
                 return self._idle.append(worker)
         worker.end()
 
-    def close(self) -> None:
+    def free(self) -> None:
+        """Ends the idle workers and drops the free segments. More are made if they are needed."""
         with self._lock:
-            idle, self._idle = self._idle, None
-        for worker in idle or ():
+            idle, self._idle = self._idle, []
+        for worker in idle:
             worker.end()
         self.segments.clear()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.free()
         self.executor.close()
 
     def unpack(self, value: Any, segment: Segment | None) -> Any:
