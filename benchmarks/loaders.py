@@ -205,8 +205,8 @@ def measure(build, workload, seconds):
         read(next(batches))
         times.append(time.perf_counter())
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    figures = [p.memory_full_info() for p in family if p.status() != psutil.STATUS_ZOMBIE]
-    memory = sum(getattr(figure, "pss", figure.uss) for figure in figures)  # Windows has no PSS.
+    living = [process for process in family if process.status() != psutil.STATUS_ZOMBIE]
+    memory = sum(p.memory_full_info().pss if psutil.LINUX else p.memory_info().rss for p in living)
     # The slope of a fitted line is not upset by batches that arrive in bursts.
     rate = 1 / np.polyfit(np.arange(len(times)), times, 1)[0]
     getattr(batches, "close", lambda: None)()

@@ -1,7 +1,7 @@
 """Data wait as the monitor reads it, against a reference taken without the monitor.
 
 The reference is 1 - (step time fed from memory / step time as given). Each figure is the
-median of five rounds, and a round has one run of each of the three kinds.
+median of three rounds, and a round has one run of each of the three kinds.
 
     python benchmarks/monitor_accuracy.py [CASE ...]
     KERAS_BACKEND=jax python benchmarks/monitor_accuracy.py
@@ -15,7 +15,7 @@ import monitor_workloads as w
 
 from tfthroughput import ThroughputMonitor
 
-MODEL_S, STEPS, ROUNDS, LIMIT_POINTS = 0.015, 40, 5, 3
+MODEL_S, STEPS, ROUNDS, LIMIT_POINTS = 0.015, 40, 3, 3
 
 
 def python_source(seconds):
