@@ -37,6 +37,7 @@ WORKLOADS = {
     "fast": (workloads.fast, 2, None),
 }
 WARM_UP_S = {"large": 2.5, "io-32": 1.5}  # New memory and many processes take a while.
+START_S = 3.0 if os.name == "nt" else 0.0  # There each worker is a new interpreter.
 
 
 def ours(load, workers, batch):
@@ -197,7 +198,7 @@ def measure(build, workload, seconds):
     batches = iter(build(*WORKLOADS[workload]))
     read(next(batches))
     first_s = time.perf_counter() - start
-    warm = time.perf_counter() + WARM_UP_S.get(workload, 0.5)
+    warm = time.perf_counter() + WARM_UP_S.get(workload, 0.5) + START_S
     while time.perf_counter() < warm:
         read(next(batches))
     times = [time.perf_counter()]

@@ -70,6 +70,11 @@ def _is_running(pid: int) -> bool:
         return False
 
 
+def _program_is_running(program: "subprocess.Popen[bytes]") -> bool:
+    """`poll` is far quicker on Windows. Elsewhere it would reap one whose group is yet to end."""
+    return program.poll() is None if os.name == "nt" else _is_running(program.pid)
+
+
 def _version(module: str, file: str | None) -> tuple[str | None, float]:
     """A module of the user's that has been edited must be imported again."""
     if is_library(module):
@@ -189,7 +194,7 @@ class ProcessExecutor:
                 break
         logger.debug("Starting a worker as a program")
         connection, program = _start_program("worker_process", **self._variables)
-        kill, is_alive = partial(_end_program, program), partial(_is_running, program.pid)
+        kill, is_alive = partial(_end_program, program), partial(_program_is_running, program)
         return Worker(connection, kill, is_alive, is_starting=True)
 
     def close(self) -> None:

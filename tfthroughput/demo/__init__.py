@@ -15,6 +15,7 @@ from tfthroughput.demo.photos import DemoError
 __all__ = ["DemoError", "run"]
 
 _BATCH_SIZE, _LEAST_EPOCH_STEPS, _LATER_STEPS = 16, 10, 30
+_QUICK_STEPS = 150  # With reuse, 30 would be over before the first pass had stopped showing.
 
 
 def _model(classes: int) -> Any:
@@ -34,12 +35,14 @@ def _model(classes: int) -> Any:
     return model
 
 
-def _train(data: Any, labels: list[int], log_dir: Path) -> dict[str, Any]:
+def _train(
+    data: Any, labels: list[int], log_dir: Path, later_steps: int = _LATER_STEPS
+) -> dict[str, Any]:
     from tfthroughput import ThroughputMonitor
 
     monitor = ThroughputMonitor(log_dir=log_dir, verbose=0)
     steps = max(_LEAST_EPOCH_STEPS, math.ceil(len(labels) / _BATCH_SIZE))
-    epochs = 1 + math.ceil(_LATER_STEPS / steps)
+    epochs = 1 + math.ceil(later_steps / steps)
     model = _model(max(labels) + 1)
     model.fit(
         data, epochs=epochs, steps_per_epoch=steps, callbacks=[monitor], shuffle=False, verbose=2
@@ -84,7 +87,8 @@ def run(images: Path | None, log_dir: Path | None) -> dict[str, Any]:
         converted = _train(to_tf_dataset(batches()), labels, log_dir / "converted")
 
         print("\n3. Reused: model.fit(to_tf_dataset(generator, reuse=True))", flush=True)
-        reused = _train(to_tf_dataset(batches(), reuse=True), labels, log_dir / "reused")
+        data = to_tf_dataset(batches(), reuse=True)
+        reused = _train(data, labels, log_dir / "reused", _QUICK_STEPS)
 
     speed_up = plain["step_ms"] / converted["step_ms"]
     reuse_speed_up = plain["step_ms"] / reused["step_ms"]
