@@ -91,3 +91,5 @@ def test_a_known_slow_call_gets_the_quicker_one(lines, text, quicker):
     fixes = [f["fix"] for f in report_on(line).findings if f["code"] == "slow-call"]
     assert [quicker in fix for fix in fixes] == [True] * bool(quicker)
     assert "slow-call" not in str(report_on(line, wait_s=0.0))
+    reused = ReuseStatus(hits=99, misses=1, is_filling=False, is_full=False, budget_bytes=2**30)
+    assert "slow-call" not in str(report_on(line, converter=CONVERTED, reuse=reused))

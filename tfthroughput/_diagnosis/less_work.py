@@ -57,6 +57,8 @@ def slow_call(run: Measurements, limits: Thresholds) -> Finding | None:
     """Names the quicker call for the known slow one that takes most of the source's time."""
     if not run.waits(limits.minor_share, limits.noise_s):
         return None
+    if (hit_rate(run) or 0.0) > limits.reused_fraction:  # Those lines' time is the look-ups'.
+        return None
     source, options = run.source, []
     for call in FASTER_CALLS:
         lines = [

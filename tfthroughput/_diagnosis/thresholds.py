@@ -24,6 +24,7 @@ class Thresholds:
 
     slow_call_share: float = 0.25  # Of the source's time.
     fixed_share: float = 0.4  # Likewise, for reuse to be advised.
+    reused_fraction: float = 0.9  # The hit rate from which a slow call no longer matters.
     reuse_ratio: float = 1.3  # The least speed-up for which it is.
 
     explained_share: float = 0.25  # Of the wait, for a pipeline's stages to be blamed for it.
