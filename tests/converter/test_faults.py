@@ -7,6 +7,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -163,18 +164,26 @@ def test_the_users_error_comes_as_itself_after_the_batches_before_it(workers):
         list(data.take(15))
 
 
-def stalling():
+def stalling(release):
     for sample in range(9):
-        time.sleep(2.5 if sample == 7 else 0.0)
+        while sample == 7 and not os.path.exists(release):
+            time.sleep(0.2)
         yield load_all([sample])
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_stall_is_reported_with_the_stack(monkeypatch, workers):
-    monkeypatch.setattr(scheduler, "STALL_S", 1.8)
+def test_a_stall_is_reported_with_the_stack(monkeypatch, tmp_path, workers):
+    def notify(message):
+        notices.append(message)
+        (tmp_path / "release").touch()
+
+    notices = []
+    monkeypatch.setattr(scheduler, "notify", notify)
+    monkeypatch.setattr(scheduler, "STALL_S", 3.0)
     monkeypatch.setattr(scheduler, "STALL_FACTOR", 0)
-    with pytest.warns(ConverterWarning, match=r"(?s)given nothing.*in stalling.*time.sleep"):
-        assert ids(take(to_tf_dataset(stalling(), workers=workers))) == list(range(9))
+    data = to_tf_dataset(stalling(str(tmp_path / "release")), workers=workers)
+    assert ids(take(data)) == list(range(9))
+    assert re.search(r"(?s)given nothing.*in stalling", notices[0])
 
 
 @pytest.mark.parametrize("hold", [list, lambda d: list(d.shuffle(50)), lambda d: list(d.cache())])

@@ -33,6 +33,7 @@ from tfthroughput._util.machine import free_memory_bytes
 from tfthroughput._util.notices import notify
 
 FIRST_ELEMENTS = 4
+_TRIAL_S, _LONGEST_TRIAL_S = 2.0, 30.0
 # Errors that may come from being in another process, rather than from the source.
 _FOREIGN = (ImportError, NameError, AttributeError, pickle.PickleError)
 _DIFFERS = "its copy in a worker gives other data than your own code does, in {}"
@@ -277,6 +278,18 @@ def _bytes_of(blocks: Any, count: int) -> list[Any]:
     ]
 
 
+def _read_a_few(stage: SourceStage, runner: SourceRunner) -> None:
+    """A slow source is left early, but not before the guards have judged a worker's result."""
+    began = None
+    for _ in stage:
+        began = began or (time.monotonic() if stage.position else None)
+        is_judged = stage.status.is_clean or runner.plan.strategy in ("serial", "sharded")
+        limit_s = _TRIAL_S if is_judged else _LONGEST_TRIAL_S
+        is_late = began and stage.position > 1 and time.monotonic() > began + limit_s
+        if is_late or stage.position >= 3 * FIRST_ELEMENTS:
+            return
+
+
 def dry_run(source: Source, options: Options) -> Plan:
     """The plan for a source, after the guards have seen its first elements."""
     options = replace(options, cache=False, map_fn=None, shuffle_buffer=None, batch_size=None)
@@ -288,12 +301,7 @@ def dry_run(source: Source, options: Options) -> Plan:
         if runner.capture() and (runner.plan.strategy != "serial" or options.reuse):
             stage = SourceStage(runner, 0, options.seed)
             with contextlib.closing(stage), contextlib.ExitStack() as checks:
-                deadline = None
-                for _ in stage:
-                    deadline = deadline or (time.monotonic() + 2 if stage.position else None)
-                    is_late = deadline and stage.position > 1 and time.monotonic() > deadline
-                    if is_late or stage.position >= 3 * FIRST_ELEMENTS:
-                        break
+                _read_a_few(stage, runner)
                 if check := stage.start_check():
                     checks.callback(check.close)
                     pipeline.moves_source(check)
