@@ -23,7 +23,7 @@ from tfthroughput._util.notices import notify
 HEARTBEAT_S = 0.05
 BUDGET_BYTES = 2 << 30
 STALL_S, STALL_FACTOR = 10.0, 5
-_START_FACTOR = 12  # A new program may have TensorFlow to import, from a slow disk.
+_SLOW_START_S = 300.0  # A new program may have TensorFlow to import, from a slow disk.
 _MOST_DEATHS = 12
 
 
@@ -56,9 +56,10 @@ def _death(code: int | None) -> Died:
 
 def _only_starting(workers: Sequence[Worker]) -> bool:
     """Whether a worker is starting, and none has been heard at work in the user's code of late."""
+    if not any(worker.is_starting for worker in workers):
+        return False
     lately = time.monotonic() - 0.5
-    is_at_work = any(w.activity and w.heard_at > lately and not w.is_starting for w in workers)
-    return not is_at_work and any(worker.is_starting for worker in workers)
+    return not any(w.activity and w.heard_at > lately and not w.is_starting for w in workers)
 
 
 class Scheduler:
@@ -92,7 +93,7 @@ class Scheduler:
         self._start = job, pool.executor.prepare(job)
         self._budget_bytes = min(BUDGET_BYTES, _free_bytes(int(time.monotonic()) // 5) // 4)
         self._selector: tuple[list[Worker], Any] = [], None
-        self._usual_wait_s = self._waited_s = 0.0
+        self._usual_wait_s = self._waited_s = self._starting_s = 0.0
         self._has_warned = False
         self.tasks: dict[int, Pending] = {}
         self.load: dict[Worker, int] = {}
@@ -301,16 +302,17 @@ class Scheduler:
         self, waited_s: float, has_progressed: bool, schedulers: Sequence["Scheduler"]
     ) -> None:
         """Warns, once, when nothing has come for much longer than is usual."""
-        is_silent = waited_s > HEARTBEAT_S / 2 and not has_progressed
-        is_starting = is_silent and _only_starting([w for s in schedulers for w in s.load])
-        self._waited_s += waited_s / _START_FACTOR if is_starting else waited_s
+        if not has_progressed and _only_starting([w for s in schedulers for w in s.load]):
+            before_s, self._starting_s = self._starting_s, self._starting_s + waited_s
+            if before_s < _SLOW_START_S <= self._starting_s:
+                notify("A worker has taken minutes to start. Check what the source imports.")
+            return
+        self._waited_s += waited_s
         if has_progressed:
             self._usual_wait_s, self._waited_s = max(self._waited_s, 0.9 * self._usual_wait_s), 0.0
         if self._has_warned or self._waited_s < max(STALL_S, STALL_FACTOR * self._usual_wait_s):
             return
         self._has_warned = True
-        if is_starting:
-            return notify("A worker has taken minutes to start. Check what the source imports.")
         stacks = (t.worker.stack() for s in schedulers for t in s.tasks.values() if not t.result)
         where = next(filter(None, stacks), "  (no answer: it may be in C code that holds the GIL)")
         notify(f"The source has given nothing for {self._waited_s:.0f} s. It is here:\n{where}")
