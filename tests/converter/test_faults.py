@@ -457,11 +457,16 @@ def test_a_monitored_fit_and_a_stepped_dataset_leave_no_errors_on_the_console(tm
 
 
 def test_a_worker_that_is_slow_to_start_is_not_a_stalled_source(tmp_path, monkeypatch):
+    """First the leader is slow to start, and then the workers for which it waits."""
     text = f"""
         import os, time
-        time.sleep(2.5 * (os.getpid() != {os.getpid()}))
+        time.sleep(6 * (os.getpid() != {os.getpid()}))
+        def load(number):
+            time.sleep(0.02)
+            return [os.getpid()]
         def batches():
-            yield from ([number] for number in range(3))
+            for number in range(12):
+                yield load(number)
     """
     (tmp_path / "slow_to_import.py").write_text(textwrap.dedent(text))
     monkeypatch.syspath_prepend(tmp_path)
@@ -469,5 +474,6 @@ def test_a_worker_that_is_slow_to_start_is_not_a_stalled_source(tmp_path, monkey
     monkeypatch.setattr(scheduler, "STALL_S", 2.0)
     with warnings.catch_warnings(record=True) as notices:
         warnings.simplefilter("always")
-        assert len(list(Loader(importlib.import_module("slow_to_import").batches))) == 3
+        with Loader(importlib.import_module("slow_to_import").batches, workers=2) as loader:
+            assert len({int(pid) for (pid,) in loader}) > 1
     assert not [notice for notice in notices if "given nothing" in str(notice.message)]

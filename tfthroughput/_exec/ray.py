@@ -182,4 +182,4 @@ class RayExecutor:
         receiver = threading.Thread(target=receive, daemon=True)
         receiver.start()
         threading.Thread(target=send, daemon=True).start()
-        return Worker(ours, end)
+        return Worker(ours, end, is_starting=True)

@@ -55,11 +55,11 @@ def _death(code: int | None) -> Died:
 
 
 def _only_starting(workers: Sequence[Worker]) -> bool:
-    """Whether a worker is starting, and none has been heard at work in the user's code of late."""
+    """Whether a worker is starting, and no other is in a long call of the user's code."""
     if not any(worker.is_starting for worker in workers):
         return False
     lately = time.monotonic() - 0.5
-    return not any(w.activity and w.heard_at > lately and not w.is_starting for w in workers)
+    return not any(w.stack() and w.heard_at > lately and not w.is_starting for w in workers)
 
 
 class Scheduler:
