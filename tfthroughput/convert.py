@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from tfthroughput._core import seeding
+from tfthroughput._core.dataset_graph import tuned_datasets
 from tfthroughput._data.options import checked
 from tfthroughput._data.pipeline import dry_run
 from tfthroughput._data.plan import Plan
@@ -145,6 +146,7 @@ def _tuned(dataset: "tf.data.Dataset", **options: Any) -> "tf.data.Dataset":
     from tfthroughput._tf.tune import tune_dataset
 
     tuned, notes = tune_dataset(dataset, functools.partial(to_tf_dataset, **options))
+    tuned_datasets.add(tuned)
     for note in notes:
         print(printable(f"tune: {note}"))
     return tuned

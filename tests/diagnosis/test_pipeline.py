@@ -123,6 +123,22 @@ def test_a_planted_fault_is_found_and_its_lookalikes_are_not(code):
         assert code not in [found["code"] for found in report(**changes).findings], changes
 
 
+@pytest.mark.parametrize(
+    ("slow", "cpu_fraction"),
+    [
+        (PYTHON, 0.9),
+        (PYTHON, 0.1),
+        (replace(AUGMENT, is_from_a_helper=True), None),
+        (stage("interleave", 0.01, cycle_length=6, runs_python=True), 0.1),
+        (stage("map"), None),
+    ],
+)
+def test_a_tuned_dataset_is_not_told_to_tune(slow, cpu_fraction):
+    for is_tuned in (False, True):
+        found = report(**pipeline(replace(slow, is_tuned=is_tuned), cpu_fraction=cpu_fraction))
+        assert ("tfthroughput.tune()" in str(found)) != is_tuned
+
+
 def test_the_stages_of_a_report_and_the_range_to_expect():
     judged = report(**pipeline(stage("map", 0.005, 2), AUGMENT))
     assert [row["is_limiting"] for row in judged.stages] == [False, False, True, False]

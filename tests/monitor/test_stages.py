@@ -12,7 +12,7 @@ from PIL import Image
 from benchmarks import monitor_workloads as w
 from tests.monitor import sources
 from tests.monitor.helpers import codes, fit, fit_starved, watched
-from tfthroughput import to_tf_dataset
+from tfthroughput import to_tf_dataset, tune
 from tfthroughput._monitor.stage_profile import StageProfile
 
 Dataset = tf.data.Dataset
@@ -112,6 +112,12 @@ def test_fit_names_the_limiting_stage(model):
     assert (limiting["name"], limiting["file"]) == ("map(mapped)", sources.__file__)
     assert sum(stage["share"] for stage in report.stages) == pytest.approx(1)
     assert "tune()" in report.next_step
+
+
+def test_only_the_stages_before_tune_count_as_tuned():
+    data = Dataset.range(99).map(double).batch(2)
+    assert not any(stage.is_tuned for stage in profiled(data))
+    assert [stage.is_tuned for stage in profiled(tune(data).map(double))] == [True] * 3 + [False]
 
 
 @pytest.mark.parametrize("fault", ["no counters", "no names"])

@@ -7,6 +7,7 @@ goes on without.
 import ast
 import linecache
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ MOST_NODES = 200
 WAITING_CALLS = 16  # How many calls at a time `tune` gives to Python that mostly waits.
 CONVERTED = "to_tf_dataset"
 FILE_READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset")
+
+tuned_datasets: "weakref.WeakSet[Any]" = weakref.WeakSet()  # What `tune` has returned.
 
 _METHODS = {
     "Options": "with_options",

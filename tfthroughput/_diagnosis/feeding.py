@@ -110,6 +110,11 @@ def _for_pipeline(run: Measurements, limits: Thresholds) -> Advice:
             if (stage.parallelism or 1) > 1 and not stage.asks_parallel:
                 text += " TensorFlow has made it parallel already."
         return Advice(f"{text} {at_best(run)}")
+    if any(stage.is_tuned for stage in run.source.stages):
+        return Advice(
+            "The dataset is tuned already. If tune() left a step as it is, remove the cause that "
+            f"it printed. Else do less, or get more cores or faster storage. {at_best(run)}"
+        )
     action = "Wrap the dataset in tfthroughput.tune()"
     if run.source.hot_lines:
         return _spread(run, limits, action)

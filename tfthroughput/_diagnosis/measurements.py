@@ -89,6 +89,7 @@ class Stage:
         length: How many elements it gives in a pass.
         asks_parallel: Whether the user asked for parallel calls; `is_autotuned`, for any number.
         is_from_a_helper: Whether a library made the call for the user.
+        is_tuned: Whether `tune` has seen it, whatever that changed.
         is_light: Whether its function has only a few operations, on small values.
         is_random: Whether it is known to give other values, or another order, on each pass.
         upstream: How many of the stages just before it feed it.
@@ -106,6 +107,7 @@ class Stage:
     asks_parallel: bool = False
     is_autotuned: bool = False
     is_from_a_helper: bool = False
+    is_tuned: bool = False
     runs_python: bool = False
     is_light: bool = False
     is_random: bool = False

@@ -11,6 +11,10 @@ from tfthroughput._diagnosis.thresholds import Thresholds
 
 _FILE_READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset")
 _TUNE = "Wrap the dataset in tfthroughput.tune()"
+_LEFT_BY_TUNE = (
+    "It has been through tune(). If that left it as it is, remove the cause that it printed. "
+    "Else make it do less."
+)
 _BATCHES = {"batch", "padded_batch"}
 
 
@@ -40,6 +44,8 @@ def _in_parallel(
     run: Measurements, stage: Stage, calls: int, action: str
 ) -> tuple[str, float | None]:
     """The fix that spreads a stage over `calls` threads or processes, and the step it gives."""
+    if stage.is_tuned and action.startswith(_TUNE):
+        return _LEFT_BY_TUNE, None
     others_s = [one.batch_s or 0.0 for one in run.source.stages if one is not stage]
     work_s = (stage.batch_s or 0.0) * (stage.parallelism or 1)
     step_s = prediction.step_s(run, max([work_s / calls, *others_s]))

@@ -21,6 +21,7 @@ from tfthroughput._core.dataset_graph import (
     UNREADABLE,
     DatasetNode,
     read_dataset,
+    tuned_datasets,
 )
 from tfthroughput._diagnosis.measurements import Stage
 from tfthroughput._util.log import logger, tolerating
@@ -132,6 +133,7 @@ def _describe(node: DatasetNode, downstream: list[DatasetNode]) -> Stage:
         asks_parallel=node.is_parallel,
         is_autotuned=int(getattr(node.dataset, "_num_parallel_calls", 0)) < 0,
         is_from_a_helper=node.is_from_a_helper,
+        is_tuned=any(one.dataset in tuned_datasets for one in (node, *downstream)),
         runs_python=bool(function and function.python_functions),
         is_random=bool(function and function.is_random)
         or (node.method == "shuffle" and node.dataset._reshuffle_each_iteration is not False),
