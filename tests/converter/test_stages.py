@@ -92,7 +92,9 @@ def test_a_map_fn_that_keeps_state_sees_every_element_in_order():
             total.append(row[0])
         return row + len(total)
 
-    with pytest.warns(ConverterWarning, match="`map_fn` runs on one thread"):
+    with pytest.warns(
+        ConverterWarning, match="(?s)`map_fn` runs on one thread.*def running.*To run it"
+    ):
         rows = take(to_tf_dataset(numbers(12), map_fn=running, batch_size=12, workers=2))
     assert ids(rows) == [n + max(0, n - 5) for n in range(12)]
 

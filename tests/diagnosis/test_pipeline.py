@@ -191,3 +191,9 @@ def test_workers_that_are_kept_from_the_cores_are_not_called_idle():
     source = replace(SLOW_SOURCE, converter=replace(CONVERTED, busy_fraction=0.1))
     judged = report(times=WAITING, source=source, other_cores=7.5, free_cores=2.0)
     assert judged.next_step.startswith("Other programs hold the cores")
+
+
+def test_workers_that_wait_for_storage_do_not_miss_the_cores():
+    source = replace(SLOW_SOURCE, converter=CONVERTED, cpu_fraction=0.05)
+    judged = report(times=WAITING, source=source, other_cores=7.5, free_cores=2.0)
+    assert "raise workers=, or use faster storage" in judged.next_step

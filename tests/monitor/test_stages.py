@@ -1,6 +1,7 @@
 """The stages of real `tf.data` pipelines. Only a sleep gives a time to rely on."""
 
 import linecache
+import threading
 import time
 from functools import partial
 
@@ -12,7 +13,9 @@ from PIL import Image
 from benchmarks import monitor_workloads as w
 from tests.monitor import sources
 from tests.monitor.helpers import codes, fit, fit_starved, watched
-from tfthroughput import to_tf_dataset, tune
+from tfthroughput import Loader, to_tf_dataset, tune
+from tfthroughput._core import activity
+from tfthroughput._monitor.source_profile import SourceProfile, _FeedWork
 from tfthroughput._monitor.stage_profile import StageProfile
 
 Dataset = tf.data.Dataset
@@ -151,6 +154,43 @@ def test_a_converted_source_is_one_stage(model):
     [stage] = report.stages
     assert stage["name"].startswith("to_tf_dataset")
     assert stage["parallelism"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:`map_fn` runs on one thread")
+def test_a_map_fn_that_stays_in_this_process_is_timed_and_sampled():
+    threads = []
+
+    def load(n):
+        threads.append(threading.get_ident())
+        time.sleep(0.01)
+        return n + len(threads)
+
+    profile = SourceProfile()
+    with Loader(range(12), map_fn=load, workers=1) as loader:
+        assert len(list(loader)) == 12
+        profile.poll_feeds()
+        mapped = loader._epochs.pipeline.status().map_fn
+        assert threads[-1] in profile.feed_threads()
+    assert (mapped.workers, mapped.busy_s >= 0.1) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "map_reason", "map_busy_s", "expected"),
+    [
+        ("rewritten", "the function's", 9, ("serial", "the function's")),
+        ("mapped", "the function's", 9, ("serial", "the function's")),
+        ("rewritten", "the function's", 1, ("rewritten", "the source's")),
+        ("serial", "", 9, ("mapped", "the source's")),
+        ("serial", "", 1, ("serial", "the source's")),
+    ],
+)
+def test_the_busy_one_of_a_source_and_its_map_fn_is_reported(
+    strategy, map_reason, map_busy_s, expected
+):
+    mapped = activity.MapStatus(map_reason, 1, map_busy_s, ())
+    status = activity.LoaderStatus(0, strategy, "the source's", "", 2, 99, 0, 0, map_fn=mapped)
+    found = _FeedWork(status, map_busy_s=map_busy_s, map_capacity_s=10).converter()
+    assert (found.strategy, found.reason) == expected
 
 
 def test_a_converted_dataset_of_another_run_is_not_taken_for_the_source(model):

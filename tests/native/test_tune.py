@@ -172,15 +172,32 @@ def test_a_py_function_gets_tensors(capsys):
     assert "now runs its Python in worker processes" in capsys.readouterr().out
 
 
-@pytest.mark.filterwarnings("ignore:`map_fn` runs on one thread")
+@pytest.mark.filterwarnings("ignore:The Python in a map.. runs on one thread")
 @pytest.mark.parametrize("cut", [None, 5])
-def test_python_that_holds_state_gives_the_same_elements(cut):
+def test_python_that_holds_state_gives_the_same_elements(cut, capsys):
     def build():
         counter = steps.Counter()
         data = Dataset.range(12).map(plain(lambda n: tf.numpy_function(counter, [n], tf.int64)))
         return data.take(cut) if cut else data
 
     assert_same(build)
+    assert "now runs its Python" not in capsys.readouterr().out
+
+
+def test_a_generator_that_cannot_be_split_is_not_said_to_be_parallel(capsys):
+    def running_totals():
+        total = 0
+        for n in range(12):
+            total = time.sleep(0.003) or steps.fail_at(total + n, -1)
+            if total >= 0:
+                yield total
+            else:
+                yield -total
+
+    data = Dataset.from_generator(running_totals, output_signature=tf.TensorSpec((), tf.int64))
+    with pytest.warns(UserWarning, match="one piece"):
+        assert list(map(int, tune(data))) == list(running_totals())
+    assert "still runs serially" in capsys.readouterr().out
 
 
 def test_two_steps_that_share_state_stay(capsys):

@@ -25,6 +25,22 @@ class ReuseStatus:
 
 
 @dataclass(frozen=True)
+class MapStatus:
+    """What `map_fn` has done.
+
+    Attributes:
+        reason: Why it has had to stay in this process, and the edit to make. Else empty.
+        busy_s: Seconds spent in it, added up over its workers.
+        thread_ids: Threads of this process that run it in place of workers.
+    """
+
+    reason: str
+    workers: int
+    busy_s: float
+    thread_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class LoaderStatus:
     """One converted dataset. Counters run from its creation: subtract two readings.
 
@@ -42,7 +58,7 @@ class LoaderStatus:
         current_line: Where the source is now, if a batch is being waited for.
         thread_ids: Threads of this process that run the user's source; their lines are not in
             `line_seconds`.
-        reuse: None if that option is off.
+        reuse, map_fn: None if that option is off.
     """
 
     key: int
@@ -58,6 +74,7 @@ class LoaderStatus:
     current_line: tuple[str, int] | None = None
     thread_ids: tuple[int, ...] = ()
     reuse: ReuseStatus | None = None
+    map_fn: MapStatus | None = None
 
 
 class HasStatus(Protocol):

@@ -17,6 +17,7 @@ class StageStats:
     workers: int = 0
     busy_s: float = 0.0
     cpu_s: float = 0.0
+    in_process_s: float = 0.0  # What `map_fn` has taken while it could not use the workers.
     memory_bytes: int = 0
     line_seconds: dict[tuple[str, int], float] = field(
         default_factory=lambda: collections.defaultdict(float)

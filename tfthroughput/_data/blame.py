@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from types import CodeType
 from typing import Any
@@ -16,7 +17,7 @@ from tfthroughput._util.usercode import is_user_file
 _ENTRIES = ("__getitem__", "__next__", "__iter__", "__call__")
 
 
-def _codes(source: Source) -> list[CodeType]:
+def codes_of(source: Source) -> list[CodeType]:
     """The user's function that gives the elements, and then the other methods of its class."""
     value: Any = source.value
     if source.kind == "generator":
@@ -41,9 +42,8 @@ def _line_naming(code: CodeType, name: str) -> int | None:
     return None
 
 
-def located(refusal: Refusal, source: Source) -> Refusal:
-    """With the first line that uses what it names, or else the line where the source starts."""
-    codes = _codes(source)
+def located(refusal: Refusal, codes: Sequence[CodeType]) -> Refusal:
+    """With the first line that uses what it names, or else the line where the code starts."""
     if refusal.line or not codes:
         return refusal
     for name in reversed(re.findall(r"\w+", "".join(refusal.why.split("`")[1:2]))):

@@ -16,6 +16,7 @@ from tfthroughput._core.stage import Stage
 from tfthroughput._data import stages
 from tfthroughput._data.cache import Cache, FillStage, ReplayStage
 from tfthroughput._data.cache_key import CacheKeys, cache_keys
+from tfthroughput._data.local_source import LocalSource
 from tfthroughput._data.options import Options
 from tfthroughput._data.plan import Plan
 from tfthroughput._data.prefetch import PrefetchStage
@@ -83,7 +84,8 @@ class Pipeline:
             self.reuse = Reuse(options.reuse)
         reuse = [self.reuse.for_stage() if self.reuse else None for _ in ("source", "map_fn")]
         self.runner = SourceRunner(source, options, reuse[0])
-        self._mapper = MapRunner(options, reuse[1]) if options.map_fn else None
+        name = "The Python in a map()" if isinstance(source.value, LocalSource) else "`map_fn`"
+        self._mapper = MapRunner(options, name, reuse[1]) if options.map_fn else None
         activity.register(self)
 
     def _cache_path(self, which: str) -> Path | None:
@@ -212,7 +214,7 @@ class Pipeline:
             return False
         with contextlib.closing(check):
             if place := check.difference():
-                mapper.stay_in_process(_DIFFERS.format(place))
+                mapper.stay_in_process(_DIFFERS.format(place), _SET_IT_UP)
         return bool(place)
 
     def _adopt_old_cache(self, cache: Cache, keys: CacheKeys) -> None:
@@ -254,6 +256,7 @@ class Pipeline:
             current_line=max(all_stats, key=lambda stats: stats.busy_s).current_line,
             thread_ids=tuple(thread.ident or 0 for thread in threads if thread.is_alive()),
             reuse=self.reuse.status() if self.reuse else None,
+            map_fn=self._mapper.status() if self._mapper else None,
         )
 
     def close(self) -> None:

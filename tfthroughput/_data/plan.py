@@ -2,9 +2,11 @@
 
 import html
 import linecache
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from types import CodeType
 
-from tfthroughput._data.blame import located
+from tfthroughput._data.blame import codes_of, located
 from tfthroughput._rewrite.build import Compiler, Rewrite, rewrite
 from tfthroughput._rewrite.text import USE_MAP_FN, Refusal, Text
 from tfthroughput._state.kinds import package_of
@@ -69,13 +71,18 @@ class Plan:
         )
 
 
-def serial_plan(refusal: Refusal, source: Source) -> Plan:
-    refusal = located(refusal, source)
-    reason = f"The source runs in one piece, because {refusal.why}."
+def serial_reason(outcome: str, refusal: Refusal, codes: Sequence[CodeType]) -> str:
+    """`outcome` and its cause, the line of `codes` that is in the way, and the edit to make."""
+    refusal = located(refusal, codes)
+    reason = f"{outcome}, because {refusal.why}."
     if refusal.file and refusal.line:
         text = linecache.getline(refusal.file, refusal.line).strip()
         reason += f"\n  {short_name(refusal.file)}:{refusal.line}  {text}"
-    return Plan("serial", f"{reason}\nTo run it in parallel: {refusal.fix}")
+    return f"{reason}\nTo run it in parallel: {refusal.fix}"
+
+
+def serial_plan(refusal: Refusal, source: Source) -> Plan:
+    return Plan("serial", serial_reason("The source runs in one piece", refusal, codes_of(source)))
 
 
 def choose(

@@ -6,15 +6,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tfthroughput._core import seeding
+from tfthroughput._core.activity import MapStatus
 from tfthroughput._core.elements import Block
 from tfthroughput._core.stage import Stage, StageStats
 from tfthroughput._data.options import Options
+from tfthroughput._data.plan import serial_reason
 from tfthroughput._exec.autotuner import Autotuner
 from tfthroughput._exec.executor import Executor
 from tfthroughput._exec.local import ThreadExecutor
 from tfthroughput._exec.pool import WorkerPool
 from tfthroughput._exec.process import ProcessExecutor
 from tfthroughput._exec.scheduler import Scheduler
+from tfthroughput._rewrite.text import Refusal
 from tfthroughput._speculate.job import JOB_MODULES, SourceJob
 from tfthroughput._speculate.mapping import (
     InProcessMapJob,
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
     from tfthroughput._data.reuse import StageReuse
 
 _BLOCKS_IN_TRANSIT = 7  # Between a worker and the training step, apart from the prefetch buffer.
+_CREATE_IT = "Create that object inside the function."
+_PASS_IT = "Remove that change, or make it in an earlier step and pass the value with each element."
 
 
 class Pools:
@@ -91,20 +96,41 @@ class Pools:
 
 
 class MapRunner:
-    """Makes each epoch's `map_fn` stage, and remembers whether the function can leave."""
+    """Makes each epoch's `map_fn` stage, and remembers whether the function can leave.
 
-    def __init__(self, options: Options, reuse: "StageReuse | None" = None) -> None:
+    Args:
+        name: What messages call the function.
+
+    Attributes:
+        reason: Why it has had to stay in this process, if it has.
+    """
+
+    def __init__(self, options: Options, name: str, reuse: "StageReuse | None" = None) -> None:
         assert options.map_fn
-        self._reuse = reuse
+        self._name, self._reuse, self.reason = name, reuse, ""
         self._options, self._function = options, options.map_fn
         self.pools = Pools(options)
         self._latest: snapshot.Capture | None = None
         self.is_in_process, self._tracks_scratch = options.workers == 0, False
 
-    def stay_in_process(self, why: str) -> None:
+    def stay_in_process(self, why: str, fix: str) -> None:
         if not self.is_in_process:
             self.is_in_process = True
-            notify(f"`map_fn` runs on one thread of this process, unseeded, because {why}.")
+            functions = self._latest.walk.functions.values() if self._latest else ()
+            codes = [function.__code__ for found in functions for function in found]
+            outcome = f"{self._name} runs on one thread of this process, unseeded"
+            self.reason = serial_reason(outcome, Refusal(why, fix), codes)
+            notify(self.reason)
+
+    def status(self) -> MapStatus:
+        stats = self.pools.stats
+        threads = self.pools.thread_executor.threads
+        return MapStatus(
+            reason=self.reason,
+            workers=1 if self.is_in_process else max(1, stats.workers),
+            busy_s=stats.busy_s + stats.in_process_s,
+            thread_ids=tuple(thread.ident or 0 for thread in threads if thread.is_alive()),
+        )
 
     def stage(self, upstream: Stage, epoch: int, seed: int) -> MapStage:
         key = seeding.mix(seed, "map_fn", epoch, self._options.share)
@@ -116,7 +142,7 @@ class MapRunner:
                 reuse = self._reuse.settings(capture.walk) if self._reuse else None
                 job = MapJob(capture.snapshot, key, reuse=reuse)
         except Uncopyable as error:
-            self.stay_in_process(f"{error}, so it cannot be copied to a worker")
+            self.stay_in_process(f"{error}, so it cannot be copied to a worker", _CREATE_IT)
         schedule = functools.partial(self._schedule, job, capture)
         return MapStage(
             upstream, schedule, capture.own if capture else None, self.pools.thread_tuner
@@ -134,7 +160,8 @@ class MapRunner:
             self._tracks_scratch, changed = True, None
             pools.thread_tuner.reject("it sets attributes")
         if changed:
-            self.stay_in_process(f"it changes `{changed}`, which later calls may use")
+            what = "state of its own" if changed == "map_fn" else f"`{changed}`"
+            self.stay_in_process(f"it changes {what}, which later calls may use", _PASS_IT)
         if job is None or capture is None or changed:
             return Scheduler(pools.threads, InProcessMapJob(self._function, pools.lock), describe)
         pools.autotuner.begin(pools.workers.executor.cores())

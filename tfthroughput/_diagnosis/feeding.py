@@ -63,14 +63,16 @@ def _for_converted(run: Measurements, converter: Converter, limits: Thresholds) 
     source = run.source
     if converter.strategy == "serial":
         return " ".join(converter.reason.split()) or "The source runs in one piece."
-    if run.free_cores is not None and run.free_cores < min(run.cores, converter.workers) / 2:
+    waits = source.cpu_fraction is not None and source.cpu_fraction < limits.cpu_source_fraction
+    needed = 0 if waits else min(run.cores, converter.workers)
+    if run.free_cores is not None and run.free_cores < needed / 2:
         return "Other programs hold the cores that the workers need. Stop them, or wait for them."
     if converter.busy_fraction is not None and converter.busy_fraction < 0.5:
         text = "The workers are mostly idle, as they are between epochs: use more steps an epoch"
         if converter.strategy == "rewritten":
             text += ", or see in explain() whether the slow lines are cursor or tail"
         return f"{text}."
-    if source.cpu_fraction is not None and source.cpu_fraction < limits.cpu_source_fraction:
+    if waits:
         return (
             "The workers are often off the CPU. Unless other programs hold the cores, that is "
             "I/O: raise workers=, or use faster storage."

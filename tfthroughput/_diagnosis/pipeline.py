@@ -80,7 +80,8 @@ def serial_map(run: Measurements, limits: Thresholds) -> Finding | None:
             return None
         at_once = words.counted(stage.parallelism or 1, "call")
         message = f"{_cost(stage)}, mostly waiting, and makes {at_once} at a time."
-        fix, step_s = _in_parallel(run, stage, WAITING_CALLS, _TUNE)
+        action = f"{_TUNE}, which makes many calls at a time or says why it cannot"
+        fix, step_s = _in_parallel(run, stage, WAITING_CALLS, action)
         return Finding("serial-map", message, fix, step_s=step_s)
     if stage.parallelism != 1 or run.cores == 1:
         return None

@@ -18,6 +18,7 @@ _HOT_LINES = 8
 _LEAST_SHARE = 0.02
 _LEAST_SAMPLES = 3
 _MORE_THAN_A_BUFFER = 8
+_LIMITING_SHARE = 0.7  # A stage whose workers are this busy holds the others back.
 _NOTABLE_BYTES = 32 * 2**20
 
 
@@ -42,7 +43,21 @@ class _FeedWork:
     busy_s: float = 0.0
     cpu_s: float = 0.0
     capacity_s: float = 0.0
+    map_busy_s: float = 0.0
+    map_capacity_s: float = 0.0
     lines: Counter[Line] = field(default_factory=Counter)
+
+    def converter(self) -> Converter:
+        """The source's figures, or those of `map_fn` if that is what the batches wait for."""
+        status, mapped = self.status, self.status.map_fn
+        if mapped and self.map_busy_s > _LIMITING_SHARE * self.map_capacity_s > 0:
+            busy = min(1.0, self.map_busy_s / self.map_capacity_s)
+            if mapped.reason:
+                return Converter("serial", mapped.reason, status.plan_text, 1, busy)
+            if status.strategy == "serial" and not mapped.thread_ids:
+                return Converter("mapped", status.reason, status.plan_text, mapped.workers, busy)
+        share = min(1.0, self.busy_s / self.capacity_s) if self.capacity_s else None
+        return Converter(status.strategy, status.reason, status.plan_text, status.workers, share)
 
 
 def _is_fed_by(source: Source, feed: _FeedWork, steps: int) -> bool:
@@ -57,15 +72,15 @@ def _is_fed_by(source: Source, feed: _FeedWork, steps: int) -> bool:
 def _with_feed(source: Source, feed: _FeedWork, steps: int) -> tuple[Stage, ...]:
     """The stages, of which the converter is one. Its line is that on which it spends most."""
     stages = source.stages or (Stage(CONVERTED, CONVERTED),)
-    status, made = feed.status, feed.elements - feed.warmup_elements
-    workers = max(1, status.workers)
+    converter, made = feed.converter(), feed.elements - feed.warmup_elements
+    workers = max(1, converter.workers)
     hottest = next(iter(source.hot_lines), None)
     element_s = feed.busy_s / made if made and feed.busy_s > 0 else source.busy_s
 
     def timed(stage: Stage) -> Stage:
         return replace(
             stage,
-            name=f"{CONVERTED} ({status.strategy})",
+            name=f"{CONVERTED} ({converter.strategy})",
             file=hottest.file if hottest else None,
             line=hottest.line if hottest else None,
             parallelism=workers,
@@ -158,6 +173,9 @@ class SourceProfile:
                     work.busy_s += status.busy_s - old.busy_s
                     work.cpu_s += status.cpu_s - old.cpu_s
                     work.capacity_s += (now - self._polled_at) * max(old.workers, status.workers)
+                    if (mapped := status.map_fn) and old.map_fn:
+                        work.map_busy_s += mapped.busy_s - old.map_fn.busy_s
+                        work.map_capacity_s += (now - self._polled_at) * mapped.workers
                     work.lines.update(status.line_seconds)
                     work.lines.subtract(old.line_seconds)
                 if old.reuse and old.reuse.is_filling and status.reuse and status.reuse.hits:
@@ -173,7 +191,9 @@ class SourceProfile:
 
     def feed_threads(self) -> set[int]:
         with self._lock:
-            return {ident for work in self._feeds.values() for ident in work.status.thread_ids}
+            statuses = [work.status for work in self._feeds.values()]
+        stages = [stage for status in statuses for stage in (status, status.map_fn) if stage]
+        return {ident for stage in stages for ident in stage.thread_ids}
 
     def feed_line(self) -> Line | None:
         """Where a worker is. A loader that has done nothing during this loop is not its source."""
@@ -226,15 +246,12 @@ class SourceProfile:
                 memory_bytes = statistics.median_high(sorted(self._swings)[-5:] or [0])
             feed = self._feed()
             if feed and _is_fed_by(known, feed, steps):
-                status = feed.status
+                status, converter = feed.status, feed.converter()
                 lines.update(+feed.lines)
-                if feed.busy_s > 0 and not status.thread_ids:
+                is_here = status.thread_ids or converter.reason != status.reason
+                if feed.busy_s > 0 and not is_here:
                     cpu_fraction = min(1.0, feed.cpu_s / feed.busy_s)
                 memory_bytes = status.worker_memory_bytes or memory_bytes
-                busy = min(1.0, feed.busy_s / feed.capacity_s) if feed.capacity_s else None
-                converter = Converter(
-                    status.strategy, status.reason, status.plan_text, status.workers, busy
-                )
         may_reuse = not (feed and converter and feed.status.thread_ids)  # It needs workers.
         hot = {line: facts_of(line.file, line.line) for line in _hot_lines(lines)}
         source = replace(

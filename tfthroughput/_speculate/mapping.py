@@ -200,6 +200,8 @@ class MapStage(Stage):
             yield from blocks or ()
         if result.failure:
             raise error_of(result.failure, self._own.definitions if self._own else ())
+        if isinstance(self._scheduler.job, InProcessMapJob):
+            self._scheduler.pool.stats.in_process_s += result.details.seconds
         size = sum(one.nbytes for one in (block, *blocks))
         fullness = max(result.details.seconds / _TASK_S, size / _TASK_BYTES, 1e-6)
         self._task_size = max(1, min(2 * self._task_size, int(block.count / fullness)))

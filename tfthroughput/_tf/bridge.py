@@ -66,6 +66,12 @@ class GraphLoader(Loader):
     def is_exclusive(self) -> bool:
         return self._epochs.is_exclusive
 
+    @property
+    def is_held_back(self) -> bool:
+        """Whether the source or `map_fn` has been found unable to run in parallel."""
+        status = self._epochs.pipeline.status()
+        return status.strategy == "serial" or bool(status.map_fn and status.map_fn.reason)
+
     def notify(self, message: str | None) -> None:
         if message:
             self._epochs.pipeline.runner.notify_once(message)

@@ -10,7 +10,7 @@ The converter reads the upstream dataset on a thread of this process, and guards
 import inspect
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.data.util import structure
@@ -45,6 +45,13 @@ class NeedsNoCore(TooQuick):
     def __init__(self, waits: bool) -> None:
         super().__init__("its Python is so quick that workers would cost more")
         self.waits = waits
+
+
+class Moved(NamedTuple):
+    """A step that has gone through the converter, which may have found that it cannot be split."""
+
+    dataset: Dataset
+    is_parallel: bool
 
 
 def _check_it_computes(call: PythonCall, sample: Dataset) -> None:
@@ -133,7 +140,7 @@ def _as_source(dataset: Dataset) -> LocalSource:
 
 def map_in_workers(
     node: DatasetNode, source: Dataset, convert: Convert, sample: Dataset | None
-) -> Dataset:
+) -> Moved:
     """The `map` of `node` over `source`, with its Python function run by workers.
 
     Args:
@@ -189,13 +196,14 @@ def map_in_workers(
         map_fn=map_fn,
         output_signature=signature,
     )
+    is_parallel = not mapped._loader.is_held_back
     if (length := source.cardinality()) != tf.data.UNKNOWN_CARDINALITY:
         mapped = mapped.apply(tf.data.experimental.assert_cardinality(length))
     is_light = all(op.type in ("Const", "Identity", "EnsureShape", "NoOp", "Cast") for op in after)
     parallel = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": True}
     result = mapped.map(_plain(last_part), **({} if is_light else parallel))
     result._copied_from = node.dataset  # It holds the resources that the copied operations use.
-    return result
+    return Moved(result, is_parallel)
 
 
 def _captured(captures: dict[str, Any]) -> dict[str, Any]:
@@ -203,7 +211,7 @@ def _captured(captures: dict[str, Any]) -> dict[str, Any]:
     return {name: graph.capture(tensor) for name, tensor in captures.items()}
 
 
-def generator_in_workers(node: DatasetNode, convert: Convert) -> Dataset:
+def generator_in_workers(node: DatasetNode, convert: Convert) -> Moved:
     """The dataset of `from_generator`, with its generator run by workers."""
     assert node.function
     specs = node.dataset.element_spec
@@ -217,6 +225,7 @@ def generator_in_workers(node: DatasetNode, convert: Convert) -> Dataset:
     converted = convert(
         generator if is_direct else GeneratorCall(generator, arguments), output_signature=specs
     )
-    return converted.map(
+    packed = converted.map(
         _plain(lambda *element: tf.nest.pack_sequence_as(specs, tf.nest.flatten(element)))
     )
+    return Moved(packed, not converted._loader.is_held_back)

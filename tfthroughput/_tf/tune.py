@@ -135,7 +135,7 @@ class _Tuner:
         draws = " Its random draws keep their distribution." if is_random else ""
         self.notes.append(f"{_label(node)} {how}.{draws}")
 
-    def _in_workers(self, node: DatasetNode, move: Callable[[], Dataset]) -> Dataset:
+    def _in_workers(self, node: DatasetNode, move: Callable[[], python_steps.Moved]) -> Dataset:
         try:
             moved = move()
         except Immovable:
@@ -144,8 +144,11 @@ class _Tuner:
             logger.debug("Could not move %s to workers", node.name, exc_info=True)
             gist = str(error).strip().partition("\n")[0][:200]
             raise Immovable(f"trying it in workers raised {type(error).__name__}: {gist}") from None
-        self._changed(node, "now runs its Python in worker processes")
-        return moved
+        if moved.is_parallel:
+            self._changed(node, "now runs its Python in worker processes")
+        else:
+            self.notes.append(f"{_label(node)} still runs serially.")
+        return moved.dataset
 
     def _generator(self, node: DatasetNode, is_cut_short: bool) -> Dataset:
         try:
