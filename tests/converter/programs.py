@@ -393,7 +393,11 @@ def run(seed, path):
         return True, "never yields"
     has_draws = "% 5, 1.0])" not in text
     found, notices = _converted(text, seed, len(expected), 2)
-    is_right = _summary(found, has_draws) == _summary(expected, has_draws)
+    pairs = itertools.zip_longest(_summary(expected, has_draws), _summary(found, has_draws))
+    wrong = [(place, *pair) for place, pair in enumerate(pairs) if pair[0] != pair[1]]
+    if wrong:  # A mismatch may depend on timing, and not come again.
+        print(f"program {seed} (place, expected, found):", *wrong[:4], *notices, sep="\n  ")
+    is_right = not wrong
     if has_draws and seed % 5 == 0:
         is_right &= _bytes(found[:1]) == _bytes(_converted(text, seed, 1, 3)[0])
     if any("other data than your own code" in notice for notice in notices):

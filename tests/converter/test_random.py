@@ -7,12 +7,17 @@ from tests.converter import operations, programs
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def test_random_programs_match_plain_iteration():
-    fates, wrong = programs.main(0, 48)
+@pytest.mark.parametrize("first", [0, 16, 32])
+def test_random_programs_match_plain_iteration(first):
+    fates, wrong = programs.main(first, 16)
     assert wrong == []
-    assert fates["split"] > 12
-    assert fates["serial"] > 5
-    assert programs.main(131, 1)[1] == programs.main(136, 1)[1] == []  # A `break` or `continue`.
+    assert fates["split"] > 3
+    assert fates["serial"] > 0
+
+
+@pytest.mark.parametrize("seed", [131, 136])
+def test_a_break_or_continue_that_depends_on_the_data_matches_too(seed):
+    assert programs.main(seed, 1)[1] == []
 
 
 def test_random_operations_keep_every_promise():

@@ -23,6 +23,7 @@ class Worker:
         kill: Ends it, and returns its exit code if that is known.
         is_alive: Asked when it has been silent. Its pipe can outlive it, in a process it started.
         job: The number of the job that it was last given.
+        task: When it was last given a task, as a count of all that have been sent.
         has_begun: Whether it is doing the work during which the last worker died.
         is_starting: Whether it is a new program that has yet to load its first job.
         is_reusable: Whether to keep it for another job.
@@ -32,6 +33,7 @@ class Worker:
     kill: Callable[[], int | None]
     is_alive: Callable[[], bool] = lambda: True
     job: int = -1
+    task: int = 0
     activity: Activity | None = None
     heard_at: float = field(default_factory=time.monotonic)
     has_begun: bool = False

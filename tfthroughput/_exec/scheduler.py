@@ -1,6 +1,7 @@
 """The one scheduler: order, back-pressure, retries, stall warnings and shutdown for any job."""
 
 import functools
+import itertools
 import selectors
 import signal
 import time
@@ -25,6 +26,7 @@ BUDGET_BYTES = 2 << 30
 STALL_S, STALL_FACTOR = 10.0, 5
 _SLOW_START_S = 300.0  # A new program may have TensorFlow to import, from a slow disk.
 _MOST_DEATHS = 12
+_sent = itertools.count(1)
 
 
 @dataclass
@@ -182,7 +184,9 @@ class Scheduler:
             self.discard(number)
 
     def _least_busy(self) -> Worker:
-        best = min(list(self.load)[: self._size], key=self.load.__getitem__, default=None)
+        """Of those that are equally busy, the one that has gone longest without a task."""
+        workers = list(self.load)[: self._size]
+        best = min(workers, key=lambda worker: (self.load[worker], worker.task), default=None)
         if best is None or (self.load[best] and len(self.load) < self._size):
             return self._add_worker()
         return best
@@ -203,6 +207,7 @@ class Scheduler:
     def _send(self, task: Pending) -> None:
         work = task.work(task.segment and task.segment.memory) if task.work else None
         self.load[task.worker] += 1
+        task.worker.task = next(_sent)
         task.worker.send(
             messages.Task(task.number, address_of(task.segment), work, task.deaths > 0)
         )

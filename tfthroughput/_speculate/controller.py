@@ -206,7 +206,7 @@ class Controller:
             self._has_run_unguarded = False
         inspection = None
         for depth in ["all"] * (is_timed or self._state == "parallel") + ["outline"]:
-            now = time.perf_counter()
+            now = clocks(0)[0] if is_timed else 0.0
             try:
                 inspection = Inspection(
                     self._rewrite, iteration.region, variables, namespace, depth
@@ -215,7 +215,7 @@ class Controller:
             except Uncheckable as error:
                 self._go_serial(iteration, f"{error}, which cannot be checked", _YIELD_IT)
         if is_timed:
-            self._warm_up.check_s = min(self._warm_up.check_s, time.perf_counter() - now)
+            self._warm_up.check_s = min(self._warm_up.check_s, clocks(0)[0] - now)
         iteration.inspection = inspection
         runtime.streams.held = inspection.walk.random_generators if inspection else []
         if self._state == "parallel":
