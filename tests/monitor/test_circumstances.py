@@ -113,14 +113,14 @@ def test_the_cores_that_are_left(cores, cpus, busy, runnable, free):
 
 
 def test_the_work_of_a_child_process_is_not_another_programs():
-    before = other_programs._own_s()
+    before = other_programs._own_s(seen := {})
     burn = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True)\ninput()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", burn], **pipes) as child:
         child.stdout.readline()
-        alive = other_programs._own_s()
+        alive = other_programs._own_s(seen)
         child.communicate(b"\n")
-    assert min(alive, other_programs._own_s()) - before >= 0.25
+    assert min(alive, other_programs._own_s(seen)) - before >= 0.25
 
 
 def test_a_run_that_is_killed_leaves_a_report_of_its_steps(tmp_path):

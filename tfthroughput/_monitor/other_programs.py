@@ -10,6 +10,7 @@ from tfthroughput._util.log import tolerating
 
 _FIRST_S, _SHORTEST_S, _LONGEST_S = 0.3, 1.0, 30.0
 _OWN_RUNNABLE = 2  # The thread that asks, and the source or the model.
+_PARENTS_INHERIT_TIME = not (psutil.WINDOWS or psutil.MACOS)
 
 
 def _allowed_cpus() -> list[int]:
@@ -25,13 +26,20 @@ def _busy_s(cpus: list[int]) -> float:
     return sum(getattr(times[n], field, 0.0) for n in cpus if n < len(times) for field in fields)
 
 
-def _own_s() -> float:
-    """The CPU time of this process and of its workers, those that have ended included."""
-    total, process = 0.0, psutil.Process()
+def _own_s(seen: dict[psutil.Process, float]) -> float:
+    """The CPU time of this process and of its workers, those that have ended included.
+
+    Args:
+        seen: The last reading of each process. It stands for one that has ended, on systems that
+            do not add a child's time to its parent's.
+    """
+    if _PARENTS_INHERIT_TIME:
+        seen.clear()
+    process = psutil.Process()
     for one in (process, *process.children(recursive=True)):
         with tolerating("read a worker's CPU time", psutil.Error):
-            total += sum(one.cpu_times()[:4])
-    return total
+            seen[one] = sum(one.cpu_times()[:4])
+    return sum(seen.values())
 
 
 def _runnable() -> float:
@@ -56,6 +64,7 @@ class OtherPrograms:
     def __init__(self) -> None:
         self._due = time.monotonic() + _FIRST_S
         self._first: tuple[float, float] | None = None
+        self._seen: dict[psutil.Process, float] = {}
         self._runnable, self._polls = 0.0, 0
         self._latest: tuple[int, float, float] | None = None
 
@@ -66,7 +75,7 @@ class OtherPrograms:
             if (now := time.monotonic()) < self._due:
                 return
             cpus = _allowed_cpus()
-            others_s = _busy_s(cpus) - _own_s()
+            others_s = _busy_s(cpus) - _own_s(self._seen)
             began, then_s = self._first = self._first or (now, others_s)
             self._due = now + min(_LONGEST_S, max(_SHORTEST_S, (now - began) / 5))
             if now > began:
