@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfthroughput._rewrite import calls
-from tfthroughput._rewrite.effects import Effects, Scope, root_of
+from tfthroughput._rewrite.effects import Effects, Scope, path_of, root_of
 from tfthroughput._rewrite.normalise import LOOPS, bodies, contains
 
 JUMPS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
@@ -72,6 +72,19 @@ def _header(statement: ast.stmt) -> list[ast.AST]:
     return [statement]
 
 
+def _closed_over(node: ast.AST) -> set[str]:
+    """The outer paths that the functions stored by a simple statement use when they are called."""
+    if isinstance(node, ast.Call) or bodies(node):
+        return set()  # A function that is passed on, such as a sort key, is mostly used at once.
+    if not isinstance(node, ast.FunctionDef | ast.Lambda):
+        return {path for child in ast.iter_child_nodes(node) for path in _closed_over(child)}
+    parts = list(ast.walk(node))
+    own = {part.arg for part in parts if isinstance(part, ast.arg)}
+    own |= {p.id for p in parts if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)}
+    own -= {name for part in parts if isinstance(part, ast.Nonlocal) for name in part.names}
+    return {path for path in map(path_of, parts) if path and root_of(path) not in own}
+
+
 def _until_stable(sets: list[set[Any]]) -> Iterator[None]:
     """Goes round until a round adds nothing to the sets."""
     size = -1
@@ -92,6 +105,10 @@ class Flow:
         self._add(body, (), 1.0)
         self.exit = self._node(ast.Pass(), (), 0.0)
         self.entry.successors = {self._link(body, self.exit, {}, ())}
+        self._closures = self._find_closures()
+        for node in self.nodes:
+            for reads in filter(None, (node.effects.reads, node.effects.thin_reads)):
+                reads.update(self.through_closures(reads))
         bound = {name for node in self.nodes for name in node.effects.binds}
         used = {root_of(path) for node in self.nodes for path in node.used}
         self.entry.effects.binds = (used - bound) | set(outer_names)
@@ -132,6 +149,27 @@ class Flow:
             for body, factor in zip(bodies(statement), factors, strict=False):
                 self._add(body, (*parents, node), weight * factor)
             node.end = len(self.nodes)
+
+    def _find_closures(self) -> dict[str, set[str]]:
+        """For each variable that holds a local function, what is written for it afterwards."""
+        outer: dict[str, set[str]] = {}
+        written_later: set[str] = set()
+        late: set[str] = set()
+        for node in reversed(self.nodes):
+            effects = node.effects
+            if paths := _closed_over(node.statement):
+                late |= paths & written_later
+                for name in effects.binds:
+                    outer.setdefault(name, set()).update(paths)
+            written_later |= effects.binds | effects.changes | effects.advances
+        for _ in _until_stable(list(outer.values())):  # One such function may call another.
+            for paths in outer.values():
+                paths.update(*[outer[name] for name in paths & outer.keys()])
+        return {name: paths & late for name, paths in outer.items()}
+
+    def through_closures(self, names: set[str]) -> set[str]:
+        """What the local functions among `names` read, of what is written after they are made."""
+        return {path for name in names & self._closures.keys() for path in self._closures[name]}
 
     def _link(
         self,

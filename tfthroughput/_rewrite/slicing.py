@@ -47,9 +47,13 @@ def writers(node: Node, paths: Iterable[str], only_length: bool = False) -> Iter
 def lasting_writes(flow: Flow, block: list[Node], outer_names: set[str]) -> Iterator[Need]:
     """The statements in `block` that change something that existed before it."""
     members = set(block)
+    read = {path for node in block for path in node.effects.reads}
+    bound = {name for node in block for name in node.effects.binds}
+    # A variable is a part of any function from before the block that closes over it.
+    shared = outer_names | flow.through_closures(read - bound)
     for node in block:
         effects = node.effects
-        if effects.binds & outer_names:
+        if effects.binds & shared:
             yield node, WHOLE
         is_scratch = node.statement in flow.scratch
         for path in effects.advances if is_scratch else effects.changes | effects.advances:
