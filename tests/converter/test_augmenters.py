@@ -165,6 +165,31 @@ def test_an_attribute_that_a_later_call_reads_is_not_scratch(form, read):
         assert ids(take(Loader(**FORMS[form](Remembers(READS[read])), workers=2))) == expected
 
 
+class QuickShards:
+    """Many elements of one shard fit in a task, with none of the other shard's between them."""
+
+    def __init__(self):
+        self.last, self.is_odd = -1, False
+
+    def remembering(self, shard):
+        for sample in range(shard, COUNT, 2):
+            value, self.last = self.last if sample == 5 else sample, sample
+            yield np.array([[value, 0, 0]])
+
+    def toggling(self, shard):
+        for sample in range(shard, COUNT, 2):
+            self.is_odd = not self.is_odd
+            yield np.array([[sample + 100 * self.is_odd, 0, 0]])
+
+
+@pytest.mark.parametrize("read", [QuickShards.remembering, QuickShards.toggling])
+def test_quick_shards_that_share_an_attribute_see_each_others_writes(read):
+    plain, source = QuickShards(), functools.partial(read, QuickShards())
+    expected = [row for pair in zip(read(plain, 0), read(plain, 1), strict=True) for row in pair]
+    with pytest.warns(ConverterWarning, match="reading a shard changes"):
+        assert ids(take(Loader(source, shards=[0, 1], workers=2))) == ids(expected)
+
+
 def read_by_the_tail(augment):
     for sample in range(COUNT):
         row = augment(load(sample))

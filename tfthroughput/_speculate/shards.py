@@ -62,16 +62,16 @@ class SeededShards(Shards):
                 set_random_state(generator, state)
             seeding.seed_all(seeding.mix(self._key, shard), self._held)
 
-    def read_some(self, shard: int, position: int) -> Iterator[Block | None]:
-        """Blocks from `position` on, for one task's time; None last if the shard has ended."""
+    def read_some(self, shard: int, position: int, seconds: float) -> Iterator[Block | None]:
+        """Blocks from `position` on, for about that long; None last if the shard has ended."""
         while self.positions[shard] < position:  # Its earlier reader has died.
             self.read(shard)
-        stacker, deadline = Stacker(), time.perf_counter() + _TASK_S
+        stacker, deadline = Stacker(), time.perf_counter() + seconds
         try:
             while (element := self.read(shard)) is not ENDED:
                 blocks = stacker.add(element)
                 yield from blocks
-                if blocks or time.perf_counter() > deadline:
+                if blocks or time.perf_counter() >= deadline:
                     break
         except (Exception, SystemExit):
             yield from stacker.flush()
@@ -109,9 +109,14 @@ class ShardJob(SourceJob):
         loaded, walk = self.load(channel)
         shards = SeededShards(loaded.source, self.key, walk)
         shared = {"source": loaded.source.value, "shards": shared_among(loaded.source.shards)}
-        return guarded(
-            channel, lambda task: shards.read_some(*task.work), shared, self.tracks_scratch
-        )
+
+        def read(task: Task) -> Iterator[Block | None]:
+            shard, position = task.work
+            # Other shards' elements come between a task's, where the guards cannot look.
+            is_single = self.tracks_scratch or position == 0
+            return shards.read_some(shard, position, 0.0 if is_single else _TASK_S)
+
+        return guarded(channel, read, shared, self.tracks_scratch)
 
 
 @dataclass
