@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.converter.helpers import ids, load, load_all, pids, take, without_pids
+from tests.converter.helpers import ids, load, load_all, pids, script, take, without_pids
 from tfthroughput import Loader, explain, to_tf_dataset
 from tfthroughput._util.notices import ConverterWarning
 from tfthroughput._util.usercode import is_user_file
@@ -249,6 +249,16 @@ def test_a_file_edited_since_its_import_is_not_trusted(tmp_path, monkeypatch):
 
 def test_the_line_that_starts_a_worker_is_not_the_users():
     assert not is_user_file("<string>")
+
+
+def test_no_thread_has_to_ask_sysconfig_which_is_not_thread_safe(tmp_path):
+    text = """
+        import collections, sysconfig
+        from tfthroughput._util.usercode import is_user_file
+        sysconfig.get_config_vars = None
+        print(is_user_file(collections.__file__), is_user_file(__file__))
+    """
+    assert script(tmp_path, text).communicate()[0].split() == ["False", "True"]
 
 
 OFFSET = 0

@@ -13,13 +13,15 @@ from types import FrameType
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # The demo's generator stands in for a user's script.
 _EXAMPLES = os.path.join(_OURS, "demo") + os.sep
-
-
-@functools.cache
-def _library_roots() -> tuple[str, ...]:
-    roots = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    roots += [*site.getsitepackages(), site.getusersitepackages()]
-    return tuple(os.path.realpath(root) + os.sep for root in roots)
+# Found on import: before Python 3.12, `sysconfig` fails if two threads are its first users.
+_LIBRARY_ROOTS = tuple(
+    os.path.realpath(root) + os.sep
+    for root in (
+        *map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+)
 
 
 def is_own_file(path: str) -> bool:
@@ -36,7 +38,7 @@ def is_user_file(path: str) -> bool:
         return False
     if "site-packages" in path or "dist-packages" in path:
         return False
-    return path.startswith("<") or not os.path.realpath(path).startswith(_library_roots())
+    return path.startswith("<") or not os.path.realpath(path).startswith(_LIBRARY_ROOTS)
 
 
 def short_name(path: str) -> str:
