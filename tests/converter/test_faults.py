@@ -358,9 +358,15 @@ def test_workers_see_no_gpu_and_use_one_thread():
     assert list(to_tf_dataset(settings()).as_numpy_iterator()) == [(b"-1", b"1")]
 
 
+def mostly_waiting():
+    """Waits for so long that its share of CPU time is tiny even on a slow machine."""
+    for start in range(0, 600, 25):
+        yield load_all(range(start, start + 25))
+
+
 def test_auto_starts_more_workers_than_cores_for_waiting(monkeypatch):
     monkeypatch.setattr("tfthroughput._exec.process.usable_cores", lambda: 1)
-    assert len(pids(take(to_tf_dataset(forms.wrapping_cursor(False)), 40))) > 2
+    assert len(pids(take(to_tf_dataset(mostly_waiting())))) > 2
 
 
 def with_its_own_pool(mark):
