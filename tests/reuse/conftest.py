@@ -1,8 +1,13 @@
+import sys
+import time
+import types
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from tests.reuse.helpers import settle
+from tfthroughput._reuse import attempt
 
 
 @pytest.fixture
@@ -13,3 +18,22 @@ def photos(tmp_path):
         Image.fromarray(pixels).save(path)
     settle()
     return paths
+
+
+@pytest.fixture
+def only_slow_takes_time(monkeypatch):
+    """Has reuse see 2 ms for each call of `slow`, and no time for anything else.
+
+    It keeps what costs more than a look-up, so on real clocks its counts depend on the machine.
+    """
+    clock = types.SimpleNamespace(seconds=0.0, thread_time=lambda: 0.0)
+    clock.perf_counter = lambda: clock.seconds
+
+    def on_call(frame, event, function):
+        if event == "c_call" and function is time.sleep:
+            clock.seconds += 0.002
+
+    monkeypatch.setattr(attempt, "time", clock)
+    sys.setprofile(on_call)
+    yield
+    sys.setprofile(None)

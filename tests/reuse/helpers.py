@@ -26,17 +26,17 @@ import numpy as np
 from PIL import Image
 
 def slow(value, count=time.sleep):
-    count(0.002)  # By this name it looks cheap, so it is only ever reused with its caller.
+    count({seconds})  # By this name it looks cheap, so it is only ever reused with its caller.
     return value
 """
 _numbers = itertools.count()
 
 
-def module_of(text, **names):
-    """A new module of the user's, as a notebook cell would make it."""
+def module_of(text, slow_s=0.002, **names):
+    """A new module of the user's, as a notebook cell would make it. Its `slow` takes `slow_s`."""
     module = types.ModuleType("__main__")
     vars(module).update(names)
-    run_cell(module, PRELUDE + textwrap.dedent(text))
+    run_cell(module, PRELUDE.format(seconds=slow_s) + textwrap.dedent(text))
     return module
 
 

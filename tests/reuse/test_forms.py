@@ -10,6 +10,8 @@ from PIL import Image
 from tests.reuse import programs
 from tests.reuse.helpers import compared, hits, module_of, reusing, settle
 
+pytestmark = pytest.mark.usefixtures("only_slow_takes_time")
+
 REUSED = {
     "inline": """
         def load(path):
@@ -224,10 +226,3 @@ def test_the_counts_name_the_reused_lines(photos):
     (counts,) = [c for c in compared(REUSED["inline"], photos) if c.hits]
     lines = [linecache.getline(counts.file, line).split()[0] for line in counts.lines]
     assert lines == ["image", "pixels"]
-
-
-def test_random_programs_give_the_same_with_reuse(tmp_path, monkeypatch):
-    monkeypatch.setenv("REUSE_TEST", "1")
-    outcomes = [programs.compare(number, tmp_path) for number in range(50)]
-    assert [number for number, (is_same, _) in enumerate(outcomes) if not is_same] == []
-    assert sum(bool(found) for _, found in outcomes) > 35

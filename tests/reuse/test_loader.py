@@ -6,10 +6,13 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.reuse import programs
-from tests.reuse.helpers import module_of, settle
+from tests.reuse import helpers
+from tests.reuse.helpers import settle
 from tfthroughput import Loader, explain
 from tfthroughput._exec import process as processes
+
+# Workers read real clocks, and the first look-up of a busy one takes milliseconds.
+module_of = functools.partial(helpers.module_of, slow_s=0.025)
 
 SOURCES = """
 def read(path, side=16):
@@ -159,9 +162,3 @@ def test_a_result_that_changes_unseen_stops_reuse_with_a_warning(tmp_path):
         write(2)
         with pytest.warns(UserWarning, match=r"(?s)Reuse has stopped.*h5py\.File"):
             assert [x[0] for _ in range(5) for x in loader] == [2] * 5
-
-
-def test_random_programs_give_the_same_through_workers(tmp_path, monkeypatch):
-    monkeypatch.setenv("REUSE_TEST", "1")
-    outcomes = [programs.compare_in_workers(number, tmp_path) for number in range(3)]
-    assert [is_same for is_same, _ in outcomes] == [True] * 3

@@ -14,6 +14,8 @@ from tfthroughput._reuse.session import Session
 from tfthroughput._reuse.store import FILE_NAME, Entry, Store
 from tfthroughput._reuse.values import decode
 
+pytestmark = pytest.mark.usefixtures("only_slow_takes_time")
+
 LOAD = "def load(path):\n    return slow(np.tile(np.load(path), {repeats}))"
 WRITER = """
 import itertools, sys
