@@ -3,6 +3,7 @@ import glob
 import os
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,11 +20,8 @@ def _left_behind():
     )
     if os.name == "nt":  # Its handles come and go with threads, and its segments have no files.
         return {"processes": len(children), "segments": len(files)}
-    shared = [
-        m.path
-        for m in process.memory_maps(grouped=False)
-        if "tfthroughput" in m.path and "memfd" in m.path
-    ]
+    mapped = Path("/proc/self/maps").read_bytes().splitlines()  # psutil reads far more.
+    shared = [line for line in mapped if b"tfthroughput" in line and b"memfd" in line]
     return {
         "processes": len(children),
         "descriptors": process.num_fds(),
@@ -43,14 +41,9 @@ def _started_tensorflow():
 
 @pytest.fixture(scope="module", autouse=True)
 def _warm_server(request):
-    """One fork server for a module saves a start for each test. Fault tests get their own."""
-    if request.module.__name__.endswith("test_faults") or os.name == "nt":
-        yield
-        return
-    server = processes.ForkServer()
-    processes.servers.add(server)
-    yield
-    server._stop()
+    """Fault tests kill their fork servers, so each starts its own."""
+    if not request.module.__name__.endswith("test_faults"):
+        request.getfixturevalue("warm_server")
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,8 @@
 """Real processes, really killed. The teardown of each test checks that nothing is left."""
 
 import contextlib
-import ctypes
-import faulthandler
 import gc
 import importlib
-import multiprocessing
 import os
 import re
 import signal
@@ -14,18 +11,30 @@ import textwrap
 import time
 import traceback
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 
 from tests.converter import forms
+from tests.converter.fault_sources import (
+    WIDE,
+    by_shard,
+    chatty,
+    dying,
+    exit_at_ten,
+    failing,
+    forking_in_c,
+    load_or_time_out,
+    mostly_waiting,
+    noisy,
+    stalling,
+    with_its_own_pool,
+)
 from tests.converter.helpers import (
     counting,
     ids,
     load,
-    load_all,
     output_of,
     pids,
     script,
@@ -40,29 +49,7 @@ from tfthroughput._exec import process as processes
 from tfthroughput._exec import scheduler
 from tfthroughput._util.notices import ConverterWarning
 
-WIDE = 40_000  # Enough columns for a batch to travel in shared memory.
-
-
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs signals, limits or fork")
-
-
-def die(how):
-    if how == "segfault":
-        faulthandler._sigsegv()  # It leaves no core file, and opens no dialog on Windows.
-    os._exit(0) if how == "exit" else psutil.Process().kill()
-
-
-def load_or_die(sample, fatal, how, mark):
-    if sample == fatal and not (mark and os.path.exists(mark)):
-        if mark:
-            open(mark, "w").close()
-        die(how)
-    return np.resize(load(sample), (1, WIDE))
-
-
-def dying(fatal, how, mark=None):
-    for sample in range(20):
-        yield load_or_die(sample, fatal, how, mark)
 
 
 @pytest.mark.parametrize("how", ["kill", "segfault", "exit"])
@@ -91,15 +78,6 @@ def test_a_batch_that_kills_twice_is_an_error_after_the_batches_before_it(how, f
     with pytest.raises(RuntimeError, match=message):
         seen.extend(to_tf_dataset(dying(fatal, how), workers=2))
     assert ids(take(seen)) == list(range(fatal))
-
-
-def by_shard(shard):
-    for number in range(30):
-        yield load_all([30 * shard + number], augment=True)
-
-
-def noisy(rows, _):
-    return np.resize(load(int(rows[0, 0]), augment=True), (1, WIDE))
 
 
 KILLED = {
@@ -140,17 +118,6 @@ def test_a_death_in_the_middle_of_a_write_loses_nothing(monkeypatch):
     assert os.name == "nt" or "no data is lost" in str(notices[-1].message)
 
 
-def open_missing(sample):
-    if sample == 9:
-        open("no-such-photo.jpg").close()
-    return load_all([sample])
-
-
-def failing():
-    for sample in range(20):
-        yield open_missing(sample), np.zeros(1)
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_users_error_comes_as_itself_after_the_batches_before_it(workers):
     data, seen = to_tf_dataset(failing(), workers=workers), []
@@ -162,13 +129,6 @@ def test_the_users_error_comes_as_itself_after_the_batches_before_it(workers):
         tiny_model().fit(data, verbose=0, shuffle=False)
     with pytest.raises(Exception, match=r"(?s)FileNotFoundError: .*no-such-photo.*in open_missing"):
         list(data.take(15))
-
-
-def stalling(release):
-    for sample in range(9):
-        while sample == 7 and not os.path.exists(release):
-            time.sleep(0.2)
-        yield load_all([sample])
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -339,12 +299,6 @@ def test_a_module_that_starts_tensorflow_on_import_does_not_hang(tmp_path):
     assert f"GOT {list(range(200, 206))}" in output_of(script(tmp_path, text))
 
 
-def chatty():
-    print("starting")
-    for sample in range(12):
-        yield load_all([sample])
-
-
 def test_what_the_cursor_prints_appears_once(capfd):
     processes.servers.clear()  # A server that is already running writes elsewhere.
     assert len(pids(take(to_tf_dataset(chatty(), workers=3)))) > 2
@@ -358,24 +312,9 @@ def test_workers_see_no_gpu_and_use_one_thread():
     assert list(to_tf_dataset(settings()).as_numpy_iterator()) == [(b"-1", b"1")]
 
 
-def mostly_waiting():
-    """Waits for so long that its share of CPU time is tiny even on a slow machine."""
-    for start in range(0, 600, 25):
-        yield load_all(range(start, start + 25))
-
-
 def test_auto_starts_more_workers_than_cores_for_waiting(monkeypatch):
     monkeypatch.setattr("tfthroughput._exec.process.usable_cores", lambda: 1)
     assert len(pids(take(to_tf_dataset(mostly_waiting())))) > 2
-
-
-def with_its_own_pool(mark):
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
-    for sample in range(20):
-        if sample == 12 and not os.path.exists(mark):
-            open(mark, "w").close()
-            die("kill")
-        yield load_all([pool.submit(abs, sample).result()])
 
 
 @pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
@@ -384,22 +323,10 @@ def test_a_death_is_seen_although_a_process_that_the_source_forked_lives_on(tmp_
     assert ids(take(Loader(with_its_own_pool(str(tmp_path / "mark")), workers=1))) == [*range(20)]
 
 
-def forking_in_c(mark):
-    if not os.path.exists(mark):
-        open(mark, "w").close()
-        libc = ctypes.CDLL(None)
-        libc.sleep(600) if libc.fork() == 0 else die("kill")
-    yield load_all([0])
-
-
 @pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
 @posix_only
 def test_a_death_is_seen_although_the_pipe_stays_open(tmp_path):
     assert ids(take(Loader(forking_in_c(str(tmp_path / "mark")), workers=1))) == [0]
-
-
-def exit_at_ten(rows, *_):
-    return sys.exit("bad sample") if rows[0, 0] == 10 else rows
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -410,13 +337,6 @@ def test_sys_exit_is_an_error_after_the_batches_before_it(workers, where):
     with pytest.raises(RuntimeError, match="SystemExit: bad sample"):
         seen.extend(Loader(**{"source": counting(20), **given}, workers=workers))
     assert ids(take(seen)) == list(range(10))
-
-
-def load_or_time_out(sample, mark):
-    if sample == 9 and not os.path.exists(mark):
-        open(mark, "w").close()
-        raise TimeoutError("the network disk")
-    return load_all([sample])
 
 
 @pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")

@@ -9,6 +9,7 @@ import scipy.sparse
 import tensorflow as tf
 
 from tests.converter.helpers import refilling, steps_by_epoch, tiny_model
+from tests.converter.tensor_sources import ragged_and_sparse
 from tfthroughput import to_tf_dataset
 
 X, Y = np.ones((2, 3), np.float32), np.zeros(2, np.int16)
@@ -147,12 +148,6 @@ def test_an_empty_source_or_a_wrong_signature_fails_at_the_call():
         convert()
     with pytest.raises(ValueError, match="field `inputs`"):
         convert((X, Y), output_signature=(spec(None, 4), YS))
-
-
-def ragged_and_sparse(size):
-    words = tf.ragged.constant([[["a"] * size, []], [["b"]]])
-    cube = tf.SparseTensor([[0, 0, size - 1]], [1.5], [2, 3, size])
-    return {"numbers": tf.ragged.constant([[1] * size, [2]]), "words": words}, cube
 
 
 @pytest.mark.parametrize("workers", [0, 1])

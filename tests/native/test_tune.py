@@ -13,6 +13,8 @@ from tests.native import steps
 from tfthroughput import to_tf_dataset, tune
 from tfthroughput._tf import python_steps, timing
 
+pytestmark = pytest.mark.usefixtures("warm_server")
+
 Dataset = tf.data.Dataset
 plain = tf.autograph.experimental.do_not_convert
 

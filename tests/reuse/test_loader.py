@@ -9,7 +9,8 @@ import pytest
 from tests.reuse import helpers
 from tests.reuse.helpers import settle
 from tfthroughput import Loader, explain
-from tfthroughput._exec import process as processes
+
+pytestmark = pytest.mark.usefixtures("warm_server")
 
 # Workers read real clocks, and the first look-up of a busy one takes milliseconds.
 module_of = functools.partial(helpers.module_of, slow_s=0.025)
@@ -59,14 +60,6 @@ WAYS = {
     "sharded": lambda m: Loader(m.shard, shards=[m.PATHS[:3], m.PATHS[3:]], **m.OPTIONS),
     "map_fn": lambda m: Loader(range(6), map_fn=m.augmented, **m.OPTIONS),
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _warm_server():
-    server = processes.ForkServer()
-    processes.servers.add(server)
-    yield
-    server._stop()
 
 
 def epochs(loader, count):
