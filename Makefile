@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= $(BIN)/python -m pip install
+# Reordered, the files with few but long tests would come last, and leave one process idle.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -q
 
-.PHONY: demo test lint matrix installs wine
+.PHONY: demo test test-all lint matrix installs wine
 
 demo: .venv/.demo
 	$(BIN)/tfthroughput demo
 
 test: .venv/.test
-	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+	$(PYTEST) -m "not slow"
+
+test-all: .venv/.test
+	$(PYTEST)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -34,10 +34,15 @@ SHOWN = {
     ],
     "3-gpu-memory-and-doctor": ["NVIDIA driver", "Largest batch: 128"],
 }
+QUICKEST = "2-bring-your-own-generator"
+PATHS = [
+    pytest.param(path, id=path.stem, marks=() if path.stem == QUICKEST else pytest.mark.slow)
+    for path in sorted(NOTEBOOKS.glob("*.ipynb"))
+]
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PATHS)
 def test_it_runs_and_shows_what_it_says(path, tmp_path, monkeypatch):
     # The kernel is this environment's, whatever kernels the user has installed.
     monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "jupyter"))

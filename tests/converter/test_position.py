@@ -243,6 +243,7 @@ RESUMED = """
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+@pytest.mark.slow
 def test_a_killed_fit_that_is_resumed_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     output_of(script(tmp_path, RESUMED), -signal.SIGKILL)
     assert "SAME True" in output_of(script(tmp_path, RESUMED))
