@@ -1,8 +1,17 @@
 import os
+import sys
 
 import pytest
 
 from tfthroughput._exec import process as processes
+
+
+@pytest.fixture(autouse=True)
+def no_tensorflow_seed_left():
+    """Under a global seed, a later test's random `map` would draw the same values on each pass."""
+    yield
+    if tf := sys.modules.get("tensorflow"):
+        tf.random.set_seed(None)
 
 
 @pytest.fixture(scope="module")
