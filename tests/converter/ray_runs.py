@@ -14,13 +14,13 @@ from ray.cluster_utils import Cluster
 
 from tests.converter import forms
 from tests.converter.helpers import pids, take, without_pids
-from tfthroughput import Loader
+from tfthroughput import to_tf_dataset
 from tfthroughput._exec.ray import private_cluster
 from tfthroughput._util.notices import ConverterWarning
 
 
 def batches(**options):
-    return iter(Loader(forms.wrapping_cursor(True), seed=1, **options))
+    return iter(to_tf_dataset(forms.wrapping_cursor(True), seed=1, **options))
 
 
 def raylet_of(node):
