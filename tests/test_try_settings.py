@@ -129,6 +129,39 @@ def test_an_optimizer_in_a_dict_is_refused():
         try_settings(model, (X, Y), verbose=0)
 
 
+class Partly(keras.Model):
+    """Counts as built before its layers are."""
+
+    def __init__(self, only_in_training):
+        super().__init__()
+        self.head = keras.layers.Dense(1, kernel_initializer="ones")
+        self.extra = keras.layers.Dense(4, name="extra")
+        self.only_in_training, self.built = only_in_training, True
+
+    def call(self, x, training=False):
+        return self.head(self.extra(x) if training and self.only_in_training else x)
+
+
+def test_layers_that_are_built_late_keep_their_first_weights():
+    model = Partly(only_in_training=False)
+    model.compile("sgd", "mse", jit_compile=False)
+    rows = try_settings(model, (X, Y), budget_s=AMPLE_S, verbose=0).rows
+    assert [row.setting for row in rows if "failed" in row.note] == []
+    assert model.head.get_weights()[0].tolist() == [[1]] * 4
+    assert np.isfinite(model.train_on_batch(X, Y))
+
+
+def test_a_layer_that_only_training_builds_is_refused_until_one_step_is_done():
+    model = Partly(only_in_training=True)
+    model.compile("sgd", "mse", jit_compile=False)
+    with pytest.raises(ValueError, match=r"`extra` is not built.*Train for one step first"):
+        try_settings(model, (X, Y), budget_s=1e-9, verbose=0)
+    model.fit(X, Y, steps_per_epoch=1, verbose=0)
+    weights = model.get_weights()
+    assert try_settings(model, (X, Y), budget_s=1e-9, verbose=0).rows[0].gain == 1
+    np.testing.assert_equal(model.get_weights(), weights)
+
+
 def test_a_stateful_rnn_keeps_its_states():
     rnn = keras.layers.SimpleRNN(2, stateful=True)
     model = keras.Sequential([keras.Input(batch_shape=(32, 4, 1)), rnn, keras.layers.Dense(1)])
@@ -274,7 +307,11 @@ def test_a_model_must_be_compiled():
 
 @pytest.mark.parametrize(
     ("package", "environment"),
-    [("jax", {"KERAS_BACKEND": "jax"}), ("tf_keras", {"TF_USE_LEGACY_KERAS": "1"})],
+    [
+        ("jax", {"KERAS_BACKEND": "jax"}),
+        ("torch", {"KERAS_BACKEND": "torch"}),
+        ("tf_keras", {"TF_USE_LEGACY_KERAS": "1"}),
+    ],
 )
 def test_other_kinds_of_keras(package, environment):
     if importlib.util.find_spec(package) is None:

@@ -2,7 +2,7 @@
 
 data -> feeds.read_feed -> Feed -+
                                  +-> search -> Trial (a real `fit`) -> SettingsTable
-model -> state.preserved --------+
+model -> state.model_kept -------+
 """
 
 from tfthroughput._trials.search import try_settings

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tfthroughput._gpu.frameworks import is_out_of_memory
 from tfthroughput._monitor import frameworks
 from tfthroughput._monitor.outputs import LogDir, LogFolder, check_log_dir, run_folder
 from tfthroughput._trials import state
-from tfthroughput._trials.feeds import Feed, read_feed
+from tfthroughput._trials.batches import Feed, map_leaves
+from tfthroughput._trials.feeds import read_feed
 from tfthroughput._trials.table import LEAST_GAIN, Row, SettingsTable
 from tfthroughput._trials.trial import Settings, Trial, Unavailable, keras_of
 from tfthroughput._util import machine, versions
@@ -181,8 +181,9 @@ class _Search:
 
 
 def _failure(error: Exception) -> str:
-    """TensorFlow puts a traceback before its reason."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    """TensorFlow puts a traceback before its reason, and Keras the layer's name."""
+    text = re.sub(r"\x1b\[\dm|Exception encountered when calling.*", "", str(error))
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     reasons = [line for line in lines if re.search("unsupported|not supported", line, re.I)]
     return f"failed: {type(error).__name__}: {next(iter(reasons or lines), '')[:160]}"
 
@@ -203,13 +204,18 @@ def _check(model: Any, batch_size: Any, budget_s: Any) -> None:
     state.check_optimizers(model)
 
 
+def _on_host(array: Any) -> np.ndarray:
+    return np.asarray(array.cpu() if hasattr(array, "detach") else array)
+
+
 def _build(model: Any, feed: Feed) -> None:
     """Makes the weights that `fit` would make, so that there are some to put back."""
-    # A model with a `train_step` of its own may have no `call`.
-    with tolerating("build the model", NotImplementedError):
-        if not model.built:
-            x = feed.batch[0] if isinstance(feed.batch, tuple) else feed.batch
-            model(tf.nest.map_structure(np.asarray, x))
+    if all(layer.built for layer in state.layers_of(model)):
+        return
+    x = feed.batch[0] if isinstance(feed.batch, tuple) else feed.batch
+    # A model with a `train_step` of its own may have no `call`, or one that takes other inputs.
+    with state.values_kept(model), tolerating("build the model", Exception):
+        model(map_leaves(_on_host, x))
 
 
 def _log(table: SettingsTable, path: Path) -> None:

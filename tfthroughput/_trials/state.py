@@ -1,6 +1,7 @@
 """Saves all that training changes, and puts it back."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import sys
@@ -97,6 +98,18 @@ def variables_kept(variables: Iterable[Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _buffers_kept(model: Any) -> Iterator[None]:
+    """Keras does not track the buffers of PyTorch's own layers, such as a batch norm's means."""
+    buffers = model.buffers() if hasattr(type(model), "register_buffer") else ()
+    saved = [(buffer, buffer.detach().to("cpu", copy=True)) for buffer in buffers]
+    try:
+        yield
+    finally:
+        for buffer, value in saved:
+            buffer.data.copy_(value)
+
+
+@contextlib.contextmanager
 def attributes_kept(owners: Iterable[Any]) -> Iterator[None]:
     """Gives the objects their own attributes back, behind the back of Keras's tracking."""
     saved = [(vars(owner), dict(vars(owner))) for owner in owners]
@@ -155,12 +168,30 @@ def _variables_of(model: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
+def values_kept(model: Any) -> Iterator[None]:
+    """Gives all the variables that the model has now their values back."""
+    with variables_kept(_variables_of(model)), _buffers_kept(model):
+        yield
+
+
+def _refuse_to_build(name: str, *args: Any, **kwargs: Any) -> None:
+    raise ValueError(
+        f"The layer `{name}` is not built until training calls it, so there are no weights to put "
+        "back after the trials. Train for one step first, or call that layer on a batch."
+    )
+
+
+@contextlib.contextmanager
 def model_kept(model: Any) -> Iterator[None]:
     """Lets the model be trained and its settings changed, and then undoes it.
 
     Its optimizers are not saved. A trial puts copies in their place.
     """
-    with variables_kept(_variables_of(model)), attributes_kept(layers_of(model)):
+    with values_kept(model), attributes_kept(layers := layers_of(model)):
+        for layer in layers:
+            is_container = hasattr(layer, "fit") or hasattr(layer.build, "_is_default")
+            if not layer.built and not is_container:
+                vars(layer)["build"] = functools.partial(_refuse_to_build, layer.name)
         try:
             yield
         finally:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tfthroughput._monitor import frameworks
 from tfthroughput._trials import state
-from tfthroughput._trials.feeds import Feed
+from tfthroughput._trials.batches import Feed
 from tfthroughput._util import versions
 
 
