@@ -62,7 +62,7 @@ def create():
 def install():
     packages = VENV / "Lib" / "site-packages"
     target = ["--python-platform=windows", f"--python-version={PYTHON}", "--target", packages]
-    wanted = ["--only-binary=:all:", *requirements(), *TEST_PACKAGES]
+    wanted = ["--only-binary=:all:", *requirements(), *TEST_PACKAGES, "opencv-python-headless"]
     subprocess.run([*UV, "pip", "install", *target, *wanted], check=True)
     (packages / "tfthroughput.pth").write_text(on_drive(ROOT))
 

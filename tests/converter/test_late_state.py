@@ -203,3 +203,39 @@ def test_what_shards_leave_for_the_next_epoch_lasts():
     assert [shard.epoch for shard in shards] == [3, 3]
     assert epochs(counting, 3, shards=[[0, 2], [1, 3]]) == [[0, 1, 2, 3]] * 3
     assert counts == {"read": 12}
+
+
+def rotating(shard):
+    shard[:] = [*shard[2:], *shard[:2]]
+    yield from map(loaded, shard[:2])
+
+
+def popping(shard):
+    yield loaded(shard.pop())
+    yield loaded(shard.pop())
+
+
+def emptying(shard):
+    yield loaded(shard.popitem()[0])
+
+
+def advancing(shard):
+    shard["state"]["at"] = shard["state"].get("at", 0) + 1
+    yield from map(loaded, shard["samples"][shard["state"]["at"] :][:2])
+
+
+@pytest.mark.parametrize(
+    ("read", "kind"),
+    [
+        (rotating, list),
+        (rotating, np.array),
+        (popping, list),
+        (emptying, dict.fromkeys),
+        (popping, collections.deque),
+        (advancing, lambda samples: {"samples": list(samples), "state": {}}),
+    ],
+)
+def test_what_a_shard_does_to_its_own_container_lasts(read, kind):
+    plain, shards = ([kind(range(6)), kind(range(10, 16))] for _ in range(2))
+    expected = [[n for pair in zip(*map(read, plain), strict=True) for n in pair] for _ in range(3)]
+    assert epochs(read, 3, shards=shards) == expected

@@ -173,14 +173,15 @@ def test_state_that_shards_reach_through_their_arguments_is_guarded(read, make, 
 
 
 @pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
-def test_a_shard_may_reorder_its_own_list():
-    def backwards(samples):
-        samples.reverse()
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_a_shard_may_shuffle_its_own_list(kind):
+    def shuffled(samples):
+        np.random.shuffle(samples)
         for sample in samples:
             yield load(sample)[None]
 
-    rows = take(Loader(backwards, shards=[[4, 2, 0], [5, 3, 1]], workers=2))
-    assert ids(rows) == list(range(6))
+    rows = take(Loader(shuffled, shards=[kind([4, 2, 0]), kind([5, 3, 1])], workers=2))
+    assert sorted(ids(rows)) == list(range(6))
     assert len(pids(rows)) == 2
 
 

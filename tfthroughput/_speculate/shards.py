@@ -25,7 +25,7 @@ from tfthroughput._speculate.audit import HIDDEN_STATE, Audit
 from tfthroughput._speculate.guarded import Validator, guarded
 from tfthroughput._speculate.job import SourceJob
 from tfthroughput._state import large
-from tfthroughput._state.own_shard import OwnShard
+from tfthroughput._state.own_shard import REORDERS, OwnShard
 from tfthroughput._state.source import ENDED, RoundRobin, Shards, Source
 from tfthroughput._state.walk import Walk
 
@@ -133,12 +133,14 @@ class ShardJob(SourceJob):
                 shards.forget(shard)
 
         do = guarded(channel, read, shared, self.tracks_scratch)
+        may_reorder = not REORDERS.isdisjoint(walk.names)
 
         def do_and_check_own(task: Task) -> Result:
             """A worker cannot hand on what a shard leaves in its argument for the next epoch."""
             result, (shard, _) = do(task), task.work
             is_over = shard >= 0 and result.details.has_ended and not result.failure
-            if is_over and not result.details.changed and (name := shards.own(shard).change()):
+            is_over = is_over and not result.details.changed
+            if is_over and (name := shards.own(shard).change(may_reorder)):
                 return replace(result, details=replace(result.details, changed=name))
             return result
 
