@@ -1,5 +1,6 @@
 """Sources that rewind a random stream to draw the same numbers twice. Each yields both draws."""
 
+import contextlib
 import random
 import time
 
@@ -145,9 +146,38 @@ def in_the_tail():
         yield image, rng.normal(total)
 
 
+def when_a_batch_is_full():
+    images, labels = [], []
+    for at in range(4 * COUNT):
+        images.append(load(at))
+        labels.append(at)
+        if len(images) == 4:
+            seed = np.random.randint(1000)
+            np.random.seed(seed)
+            np.random.shuffle(images)
+            np.random.seed(seed)
+            np.random.shuffle(labels)
+            yield tuple(images), tuple(labels)
+            images, labels = [], []
+
+
+def test_a_batch_is_shuffled_by_one_seed_twice_in_parallel():
+    with Loader(when_a_batch_is_full(), workers=2) as loader:
+        images, labels = zip(*loader, strict=True)
+    assert images == labels
+    assert any(list(batch) != sorted(batch) for batch in images)
+
+
+def by_twins():
+    one, other = np.random.default_rng(1), np.random.default_rng(1)
+    for _ in range(COUNT):
+        yield augment(one), augment(other)
+
+
 @pytest.mark.parametrize(
     "source",
     [
+        by_twins,
         by_set_state,
         by_bit_generator,
         for_each_frame,
@@ -173,6 +203,130 @@ def test_a_helper_that_rewinds_between_two_payloads_makes_the_source_serial():
         images, masks = zip(*loader, strict=True)
     assert images == masks
     assert len(set(images)) == COUNT
+
+
+def augmented(rng):
+    for _ in range(COUNT):
+        yield augment(rng)
+
+
+def chosen(seed, load):
+    rng = np.random.RandomState(seed)
+    for _ in range(COUNT):
+        yield load(rng.randint(1 << 30))
+
+
+def zipped():
+    return zip(augmented(random.Random(1)), augmented(random.Random(1)), strict=True)
+
+
+def zipped_with_labels():
+    def labels():
+        rng = np.random.RandomState(1)
+        for _ in range(COUNT):
+            yield rng.randint(1 << 30)
+
+    for image, label in zip(chosen(1, load), labels(), strict=True):
+        yield image + 0, label
+
+
+def by_next():
+    images, masks = (augmented(np.random.default_rng(1)) for _ in range(2))
+    for _ in range(COUNT):
+        yield next(images), next(masks)
+
+
+class Augmenter:
+    def __init__(self, rng):
+        self.rng = rng
+
+    def mark(self):
+        self.marked = self.rng.get_state()
+
+    def go_back(self):
+        self.rng.set_state(self.marked)
+
+    def randomize(self, seed):
+        self.rng = np.random.RandomState(seed)
+
+
+def by_methods(shared=False):
+    augmenter = Augmenter(np.random if shared else np.random.RandomState(0))
+    for _ in range(COUNT):
+        augmenter.mark()
+        image = augment(augmenter.rng)
+        augmenter.go_back()
+        yield image, augment(augmenter.rng)
+
+
+def by_methods_on_the_shared_stream():
+    return by_methods(shared=True)
+
+
+def by_a_new_generator():
+    augmenter = Augmenter(None)
+    for _ in range(COUNT):
+        seed = np.random.randint(1 << 30)
+        augmenter.randomize(seed)
+        image = augment(augmenter.rng)
+        augmenter.randomize(seed)
+        yield image, augment(augmenter.rng)
+
+
+@contextlib.contextmanager
+def state_kept():
+    state = np.random.get_state()
+    yield
+    np.random.set_state(state)
+
+
+def by_a_context_manager():
+    images, labels = [], []
+    for at in range(4 * COUNT):
+        images.append(load(at))
+        labels.append(at)
+        if len(images) == 4:
+            with state_kept():
+                np.random.shuffle(images)
+            np.random.shuffle(labels)
+            yield tuple(images), tuple(labels)
+            images, labels = [], []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        zipped,
+        zipped_with_labels,
+        by_next,
+        by_methods,
+        by_methods_on_the_shared_stream,
+        by_a_new_generator,
+        by_a_context_manager,
+    ],
+)
+def test_draws_stay_paired_however_they_are_repeated(source):
+    warns = pytest.warns(ConverterWarning, match="one piece")
+    with warns, Loader(source(), workers=2) as loader:
+        images, masks = zip(*loader, strict=True)
+    assert images == masks
+    assert len(set(images)) == COUNT
+
+
+def test_the_line_that_would_come_unpaired_is_named():
+    plan = str(explain(zipped_with_labels()))
+    assert "repeats random draws" in plan
+    assert "yield rng.randint(1 << 30)" in plan
+
+
+def test_generators_that_only_have_one_seed_stay_parallel():
+    def shuffled_and_augmented():
+        order, noise = np.random.RandomState(0), np.random.RandomState(0)
+        for at in order.permutation(COUNT):
+            yield load(at), noise.random()
+
+    with Loader(shuffled_and_augmented(), workers=2) as loader:
+        assert sorted(at for at, _ in loader) == list(range(COUNT))
 
 
 def test_a_pytorch_generator_that_is_seeded_twice():

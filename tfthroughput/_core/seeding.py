@@ -218,6 +218,7 @@ class RandomStreams:
         self.in_payload = False
         self.has_drawn = False
         self.just_seeded: set[int] = set()
+        self.seeded_for_tail: set[int] = set()  # Apart, since workers skip the tail's draws.
         self._aside: list[tuple[Any, Any, bytes]] = []
         self._entropy = entropy.place
 
@@ -227,10 +228,14 @@ class RandomStreams:
         for generator in (*SHARED, *self.held):
             state = quick_state(generator)
             # What follows a call of `seed` gets the very draws that the source asked for.
-            if not (in_iteration and id(generator) in self.just_seeded):
+            is_seeded = id(generator) in (
+                self.just_seeded if in_iteration else self.seeded_for_tail
+            )
+            if not is_seeded:
                 reseed(generator, mix(state_digest(state), key, *epoch_keys.get(id(generator), ())))
             start = quick_digest(generator) if watch else b""
             self._aside.append((generator, state, start))
+        self.seeded_for_tail.clear()
         if in_iteration:
             self.just_seeded.clear()
 

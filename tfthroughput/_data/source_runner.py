@@ -137,13 +137,19 @@ class SourceRunner:
             light = replace(self.plan, reason=_LIGHT)
             self._set_plan(serial_plan(refusal, self.source) if refusal else light)
 
-    def stay_in_process(self, why: str, fix: str = _CREATE_IT_THERE) -> None:
-        """From now on, runs the source in this process."""
+    def stay_in_process(
+        self,
+        why: str,
+        fix: str = _CREATE_IT_THERE,
+        file: str | None = None,
+        line: int | None = None,
+    ) -> None:
+        """From now on, runs the source in this process. `file` and `line` are those to blame."""
         if self.options.share[1] > 1:
             self.notify_once("This source cannot be seeded: check that all hosts see one order.")
         self.is_in_process, self._capture = True, None
         self._notices.discard(self.plan.reason)
-        self._set_plan(serial_plan(Refusal(why, fix), self.source))
+        self._set_plan(serial_plan(Refusal(why, fix, file, line), self.source))
 
     def capture(self, is_rewound: bool = True) -> Capture | None:
         """Returns the source as it is now; None if it must stay in this process.

@@ -143,7 +143,7 @@ def _moves_source(pipeline: Pipeline, check: StartCheck) -> bool:
     with pipeline.runner.rewound():
         refusal = check.refusal()
     if refusal:
-        pipeline.runner.stay_in_process(refusal.why, refusal.fix)
+        pipeline.runner.stay_in_process(refusal.why, refusal.fix, refusal.file, refusal.line)
     return bool(refusal) or check.has_set_up
 
 

@@ -79,6 +79,7 @@ class CountedIteration(Iteration):
         if runtime.streams.in_payload:
             runtime.streams.to_cursor()
         runtime.streams.just_seeded.clear()
+        runtime.streams.seeded_for_tail.clear()
         if runtime.after_iteration:
             runtime.after_iteration(self.number)
         runtime.full, runtime.pins = self._was_full, 0
@@ -261,6 +262,8 @@ class Runtime:
     def note_seed(self, generator: Any) -> None:
         if not self.streams.in_payload:
             self.streams.just_seeded.add(id(generator))
+            if self.current is None:
+                self.streams.seeded_for_tail.add(id(generator))
             self.seeded.add(id(generator))
 
 

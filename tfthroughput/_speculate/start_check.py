@@ -6,7 +6,7 @@ or something that the script did to a library in this process alone.
 1. A worker runs the first elements of the rewritten copy, with plain random streams. It may not
    act on the world, and it tries whether its changes to the source's objects can be undone.
 2. It runs them again, for the replay audit. Hidden state must be found before the user's own code
-   is run, which would move that state on for good.
+   is run, which would move that state on for good. Draws that are made twice are found now too.
 3. If the changes can be undone, this process runs the user's own code on the user's own objects,
    and undoes them. If not, a worker runs a copy that is not rewritten.
 4. A field that differs counts only if it is the same in other runs of the copy, and so does not
@@ -33,7 +33,7 @@ from tfthroughput._exec.process import ProcessExecutor
 from tfthroughput._exec.scheduler import Scheduler
 from tfthroughput._exec.worker_process import has_started_a_framework
 from tfthroughput._rewrite.text import Refusal, nested_code
-from tfthroughput._speculate import audit
+from tfthroughput._speculate import audit, pairing
 from tfthroughput._speculate.audit import Fields, differences, finished
 from tfthroughput._speculate.job import SourceJob, side_effects
 from tfthroughput._state import large, memos, outside, snapshot
@@ -67,6 +67,7 @@ class _Trial:
         imported: The user's modules that it has imported, and the training process has not.
         calls: The calls of memos that the training process is to make.
         memo: The name of a memo whose results turned out to be state.
+        unpaired: The line whose repeated draws the rewrite would change.
     """
 
     count: int
@@ -76,6 +77,7 @@ class _Trial:
     imported: tuple[str, ...]
     calls: tuple[memos.Call, ...]
     memo: str | None
+    unpaired: Refusal | None
 
 
 def _first(start: Callable[[], Iterator[Any]], count: int | None) -> tuple[Fields, int]:
@@ -143,12 +145,23 @@ class _CopyJob(SourceJob):
             items.stop()
             restore()
             is_undone = _is_as_before(loaded, walk) and not items.changed()
-            unsteady = []
+
+            def start() -> tuple[list[Any], Callable[[], Fields]]:
+                restore()
+                copy, found = (loaded, walk) if is_undone else self.load(channel)
+                return found.random_generators, lambda: run(copy, count)[0]
+
+            unsteady, unpaired = [], None
             if may_repeat and not (memo or any(needs)):
-                again = run(loaded if is_undone else self.load(channel)[0], count)[0]
-                unsteady = differences(fields, again)
+                rewrite = self.rewrite if pairing.may_repeat_draws(outline) else None
+                held, run_again = start()
+                plain = pairing.Repeats(held)
+                with plain.counting() if rewrite else contextlib.nullcontext():
+                    unsteady = differences(fields, run_again())
+                unpaired = pairing.unpaired(plain, rewrite, start) if rewrite else None
             here = is_undone and is_seedable and not has_started_a_framework()
-            return answer(task, fields, _Trial(count, may_repeat, here, unsteady, *needs, memo))
+            trial = _Trial(count, may_repeat, here, unsteady, *needs, memo, unpaired)
+            return answer(task, fields, trial)
 
         return do
 
@@ -193,6 +206,8 @@ class StartCheck:
         if not trial.may_repeat:
             logger.info("The source's start cannot be run twice, so its copy is not compared")
             return None
+        if trial.unpaired:
+            return trial.unpaired
         task = 0, lambda _: trial.count
         unsteady = set(trial.unsteady)
 
