@@ -1,8 +1,12 @@
 """State that does not exist yet at wrapping, or that only `map_fn` or one shard can reach."""
 
+import argparse
 import collections
+import importlib
 import itertools
+import sys
 import time
+import types
 
 import numpy as np
 import pytest
@@ -219,6 +223,11 @@ def emptying(shard):
     yield loaded(shard.popitem()[0])
 
 
+def counting_on(shard):
+    shard.at += 1
+    yield loaded(shard.samples[shard.at])
+
+
 def advancing(shard):
     shard["state"]["at"] = shard["state"].get("at", 0) + 1
     yield from map(loaded, shard["samples"][shard["state"]["at"] :][:2])
@@ -230,6 +239,8 @@ def advancing(shard):
         (rotating, list),
         (rotating, np.array),
         (popping, list),
+        (counting_on, lambda samples: types.SimpleNamespace(samples=samples, at=0)),
+        (counting_on, lambda samples: argparse.Namespace(samples=samples, at=0)),
         (emptying, dict.fromkeys),
         (popping, collections.deque),
         (advancing, lambda samples: {"samples": list(samples), "state": {}}),
@@ -239,3 +250,17 @@ def test_what_a_shard_does_to_its_own_container_lasts(read, kind):
     plain, shards = ([kind(range(6)), kind(range(10, 16))] for _ in range(2))
     expected = [[n for pair in zip(*map(read, plain), strict=True) for n in pair] for _ in range(3)]
     assert epochs(read, 3, shards=shards) == expected
+
+
+def test_an_attribute_that_is_first_set_on_a_module_appears_there(tmp_path, monkeypatch):
+    (tmp_path / "late_config.py").write_text("size = 8")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = importlib.import_module("late_config")
+    monkeypatch.setitem(sys.modules, "late_config", config)
+
+    def counted():
+        yield from map(loaded, range(config.size))
+        config.seen = config.size
+
+    assert epochs(counted) == [list(range(8))] * 2
+    assert config.seen == 8

@@ -73,7 +73,8 @@ class CodeWalk:
         self._by_name: list[tuple[Any, str, str]] = []
         self._overridden: list[Callable[[], None]] = []
         self._classes: dict[type, None] = {}
-        self._assignable: set[str] = set()  # What may come to be an attribute of one of them.
+        self._modules: list[types.ModuleType] = []  # The user's.
+        self._assignable: set[str] = set()  # What may come to be an attribute of either.
         self._parts: list[Any] = []
 
     def _visit(self, value: Any, name: str = "") -> None:
@@ -103,6 +104,9 @@ class CodeWalk:
         for kind, name in itertools.product(self._classes, sorted(self._assignable)):
             if name not in vars(kind):
                 self._slot(kind, name, f"{kind.__name__}.{name}")
+        for module, name in itertools.product(self._modules, sorted(self._assignable)):
+            if name not in vars(module):
+                self._slot(vars(module), name, f"{module.__name__}.{name}")
         if everything or not self.names.isdisjoint(_TO_PARENTS):
             overridden, self._overridden = self._overridden, []
             for follow in overridden:
@@ -149,6 +153,7 @@ class CodeWalk:
                 self.libraries.add(value.__name__.partition(".")[0])
                 self._library_modules.append(value)
             else:
+                self._modules.append(value)
                 names = [name for name in vars(value) if not name.startswith("__")]
                 self._by_name += [(vars(value), name, name) for name in sorted(names)]
         elif isinstance(value, type):

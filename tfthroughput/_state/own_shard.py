@@ -64,6 +64,8 @@ class OwnShard:
             kind: Any = type(value)
             if is_plain(kind) and not isinstance(value, CODE):
                 self._mappings.append(parts.Attributes(value))
+            elif type(getattr(value, "__dict__", None)) is dict and not isinstance(value, CODE):
+                self._inner.append(parts.Attributes(value))  # A library's, such as a `Namespace`.
             if isinstance(value, dict) and not any(value is one for one in given):
                 self._inner.append(parts.Mapping(value))
             elif (contents := _contents(value)) is not None:
@@ -81,8 +83,8 @@ class OwnShard:
             removed, items = mapping.diff() or ([], {})
             # Any other new entry is taken for a memo's.
             changed = [k for k, v in items.items() if k in mapping.seen or isinstance(v, Number)]
-            if names := [*removed, *changed]:
-                return str(names[0])
+            if names := [name for name in map(str, (*removed, *changed)) if name[:1] != "_"]:
+                return names[0]
         for value, old in self._sequences:
             if not _is_same(old, _contents(value), may_reorder):
                 return "shards"
