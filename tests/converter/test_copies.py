@@ -1,5 +1,6 @@
 """The copy that workers run must do what the user's own code does."""
 
+import ast
 import csv
 import json
 import sys
@@ -13,6 +14,7 @@ import pytest
 from tests.converter.helpers import ids, load, load_all, pids, take
 from tfthroughput import Loader, explain
 from tfthroughput._rewrite import normalise
+from tfthroughput._util import syntax
 from tfthroughput._util.notices import ConverterWarning
 
 parallel = pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
@@ -160,3 +162,15 @@ def unsteady(field):
 )
 def test_what_differs_between_any_two_runs_is_no_fault(field):
     assert len(pids(take(Loader(unsteady(field), workers=2))[4:])) >= 2
+
+
+def test_a_copy_of_a_tree_leaves_out_what_ipython_has_hung_on_shared_nodes(monkeypatch):
+    class Library:
+        def __deepcopy__(self, memo):
+            raise AssertionError("It is not part of the tree.")
+
+    tree = ast.parse("total = one + other")
+    for shared in (tree.body[0].value.op, tree.body[0].value.left.ctx):
+        monkeypatch.setattr(shared, "parent", Library(), raising=False)
+    [copy] = syntax.copied(tree.body)
+    assert copy is not tree.body[0] and ast.unparse(copy) == "total = one + other"

@@ -7,7 +7,6 @@ other, and is kept with the decoding before it.
 
 import ast
 import collections
-import copy
 import functools
 import itertools
 import re
@@ -25,7 +24,7 @@ from tfthroughput._rewrite.normalise import DEFERRED, name_of, template
 from tfthroughput._rewrite.text import Text, nested_code
 from tfthroughput._state import scratch
 from tfthroughput._state.kinds import package_of
-from tfthroughput._util import libraries
+from tfthroughput._util import libraries, syntax
 from tfthroughput._util.usercode import is_library
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -84,7 +83,7 @@ class Splitter(ast.NodeTransformer):
 
     def _split(self, call: ast.Call, at: ast.AST, is_loop: bool) -> ast.expr:
         text = f"{_CALLS}.rest(STEPS, {is_loop}, {_CALLS}.first(SAME, {is_loop}))"
-        new: Any = template(text, at, STEPS=call.func, SAME=copy.deepcopy(call.func))[0]
+        new: Any = template(text, at, STEPS=call.func, SAME=syntax.copied(call.func))[0]
         new.value.args[2].args += call.args
         new.value.args[2].keywords = call.keywords
         return new.value

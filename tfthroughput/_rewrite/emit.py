@@ -29,6 +29,7 @@ from tfthroughput._rewrite.normalise import (
 )
 from tfthroughput._rewrite.slicing import THIN, WHOLE, Slice, is_fetch
 from tfthroughput._rewrite.text import REPORTS
+from tfthroughput._util import syntax
 
 
 @dataclass(frozen=True)
@@ -219,10 +220,10 @@ class Emitter:
         keeps_result = is_fetch(node)
         steps = self._steps(statement, node.effects)
         if keeps_result:
-            return [copy.deepcopy(statement)]
+            return [syntax.copied(statement)]
         thin: list[ast.stmt] = [ast.copy_location(ast.Expr(step), statement) for step in steps]
         if (call := appended(statement)) and call not in node.effects.steps:
-            thin += template("APPEND(None)", statement, APPEND=copy.deepcopy(call.func))
+            thin += template("APPEND(None)", statement, APPEND=syntax.copied(call.func))
         return thin
 
     def _steps(self, node: ast.AST, effects: Effects) -> list[ast.expr]:
@@ -232,7 +233,7 @@ class Emitter:
             for keyword in node.keywords:
                 keyword.value = self._pinned(keyword.value)
             node.func = _expression("_tft.step(CALLEE)", node, CALLEE=self._pinned(node.func))
-            return [copy.deepcopy(node)]
+            return [syntax.copied(node)]
         children = list(ast.iter_child_nodes(node))
         if isinstance(node, ast.Assign):
             children = [node.value, *node.targets]
@@ -246,4 +247,4 @@ class Emitter:
             items = self._pinned(clause.iter)
             clause.iter = _expression("_tft.pinned(ITEMS)", clause.iter, ITEMS=items)
             clause.ifs = list(map(self._pinned, clause.ifs))
-        return [ast.ListComp(ast.Tuple(steps, ast.Load()), copy.deepcopy(node.generators))]
+        return [ast.ListComp(ast.Tuple(steps, ast.Load()), syntax.copied(node.generators))]

@@ -1,7 +1,6 @@
 """Brings a function's body to the few statement forms that the analysis knows."""
 
 import ast
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -107,7 +106,7 @@ def _as_if(node: Any) -> ast.stmt:
     """`x = a if test else b` as a statement, each branch of which can have a thin form."""
     choice = node.value
     branches: list[list[ast.stmt]] = [
-        [ast.copy_location(ast.Assign(copy.deepcopy(node.targets), value), node)]
+        [ast.copy_location(ast.Assign(syntax.copied(node.targets), value), node)]
         for value in (choice.body, choice.orelse)
     ]
     return ast.copy_location(ast.If(choice.test, *branches), node)

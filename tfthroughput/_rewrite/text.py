@@ -141,7 +141,7 @@ def _at_position(found: list[tuple[Any, str]], code: CodeType) -> list[tuple[Any
 
 def _as_function(node: ast.AST) -> ast.FunctionDef:
     """A lambda or generator expression as the `def` that it stands for."""
-    node = copy.deepcopy(node)
+    node = syntax.copied(node)
     if isinstance(node, ast.FunctionDef):
         return node
     function = syntax.parse("def _(source): pass").body[0]
@@ -212,7 +212,7 @@ class Text:
                 is_scope = isinstance(node, ast.FunctionDef | ast.ClassDef)
                 return node if is_scope else self.generic_visit(node)
 
-        body = copy.deepcopy(self.tree.body)
+        body = syntax.copied(self.tree.body)
         return body if declarations else [Undeclare().visit(node) for node in body]  # type: ignore[misc]
 
     def compile(self, body: list[ast.stmt]) -> CodeType:
