@@ -188,6 +188,59 @@ def test_fix_follows_edited_cells_and_off_leaves_nothing(kernel):
     assert cell.reports == []
 
 
+PART_READ = """
+    numbers, log = list(range(99)), []
+
+    def is_wanted(number):
+        return True
+
+    def wanted():
+        for number in numbers:
+            if is_wanted(number):
+                log.append(number)
+                x = load(number)
+                yield x, x
+
+    data = wanted()
+    assert train(data, 6)[0] == list(range(6))
+"""
+SAME_LOAD = SET_UP[SET_UP.index("def load") : SET_UP.index("def batches")]
+
+
+@pytest.mark.parametrize(
+    ("edit", "name"),
+    [
+        ("numbers = list(range(500, 599))\n" + SAME_LOAD, "numbers"),
+        ("def is_wanted(number):\n    return number % 5 == 0", "is_wanted"),
+    ],
+)
+def test_a_generator_is_not_put_at_another_place_by_an_edit(kernel, edit, name):
+    kernel.check("%throughput --fix")
+    kernel.check(PART_READ)
+    kernel.check(edit)
+    error = kernel.run("train(data, 2)").error
+    assert f"`{name}` has changed" in error and "calls `wanted(...)` again" in error
+    kernel.check("""
+        data = wanted()
+        assert train(data, 2)[0] == [number for number in numbers if is_wanted(number)][:2]
+        del data
+    """)
+
+
+def test_a_generator_goes_on_after_its_helpers_cell_is_run_again(kernel):
+    kernel.check("%throughput --fix")
+    kernel.check(PART_READ)
+    kernel.check("numbers = list(range(99))\n" + SAME_LOAD)
+    kernel.check("assert (train(data, 2)[0], log) == ([6, 7], list(range(8))), log\ndel data")
+
+
+def test_a_generator_that_was_read_from_is_not_promised_a_fix_with_no_edit(kernel):
+    kernel.check("%throughput")
+    kernel.check(SAME_LOAD.replace("0.03", "0.2"))
+    cell = kernel.check("next(data := batches())\ntrain(data, 25)")
+    assert "Give fit() a new one" in cell.text and "no edit" not in cell.text
+
+
 def test_an_interrupted_fit_is_reported_and_the_next_goes_on(kernel):
     kernel.check("%throughput --fix")
     cell = kernel.run(

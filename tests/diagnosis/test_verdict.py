@@ -104,6 +104,13 @@ def test_slow_validation_shows_its_own_lines():
     assert "Wrap the validation data in to_tf_dataset()" in judged.next_step
 
 
+def test_validation_that_is_too_short_for_its_workers_is_not_sent_to_explain():
+    source = replace(SLOW_SOURCE, converter=Converter("rewritten", "", "", 2, 0.2))
+    validation = starved(steps=21, times=times(20, wait=1.0), source=source)
+    step = report(validation=validation, validation_s=21.0).next_step
+    assert "Its own workers are mostly idle" in step and "explain()" not in step
+
+
 def host(name, **parts):
     return report(setup=replace(ON_GPU, host=name, hosts=3), times=times(**parts))
 

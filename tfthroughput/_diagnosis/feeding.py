@@ -60,6 +60,11 @@ def _spread(run: Measurements, limits: Thresholds, action: str) -> Advice:
     )
 
 
+def _is_idle(converter: Converter) -> bool:
+    is_known = converter.strategy != "serial" and converter.busy_fraction is not None
+    return is_known and (converter.busy_fraction or 0) < 0.5
+
+
 def _for_converted(run: Measurements, converter: Converter, limits: Thresholds) -> str:
     source = run.source
     if converter.strategy == "serial":
@@ -68,7 +73,7 @@ def _for_converted(run: Measurements, converter: Converter, limits: Thresholds) 
     needed = 0 if waits else min(run.cores, converter.workers)
     if run.free_cores is not None and run.free_cores < needed / 2:
         return "Other programs hold the cores that the workers need. Stop them, or wait for them."
-    if converter.busy_fraction is not None and converter.busy_fraction < 0.5:
+    if _is_idle(converter):
         text = "The workers are mostly idle, as they are between epochs: use more steps an epoch"
         if converter.strategy == "rewritten":
             text += ", or see in explain() whether the slow lines are cursor or tail"
@@ -177,8 +182,13 @@ def feeding_advice(run: Measurements, limits: Thresholds, what: str = "") -> Adv
 
 def validation_advice(validation: Measurements, limits: Thresholds) -> str:
     """The next step for validation that waits for its data."""
-    source = validation.source
+    source, converter = validation.source, validation.source.converter
     is_cached = any(stage.method == "cache" for stage in source.stages)
+    if converter and _is_idle(converter) and (not source.is_finite or source.may_draw):
+        return (
+            "Its own workers are mostly idle, since each pass starts them anew. Load it once and "
+            "pass it as arrays, if it fits in memory."
+        )
     # An endless source, cut short by `validation_steps`, would never fill a cache.
     if not source.is_finite or is_cached or source.kind == "arrays":
         return feeding_advice(validation, limits, "the validation data").text

@@ -7,12 +7,19 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tfthroughput._util.log import tolerating
 from tfthroughput.cli import rebinding
 
+if TYPE_CHECKING:
+    from tfthroughput.cli.redefinition import Reach
+
 _ENDED = object()
+_LOST = (
+    "A function that the generator `{0}` uses has been defined anew, so under `--fix` it has to "
+    "read its way back to its place. But `{1}` has changed since it began, and it could come out "
+    "at another. Run the cell that calls `{0}(...)` again, to make a new generator."
+)
 Reuse = bool | str | Path  # As `to_tf_dataset` takes it.
 # Of every dataset that `--fix` has made. The traceback of an interrupt, for one, keeps them alive.
 _loaders: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -37,17 +44,10 @@ def tuned(data: Any) -> Any:
     return dataset
 
 
-def _code_of(generator: Any) -> dict[int, Any]:
-    """Returns by `id` the code that a generator can reach, unless it runs in this process."""
-    from tfthroughput._state import snapshot
-    from tfthroughput._state.pickling import Uncopyable
-    from tfthroughput._state.source import source_of
+def _reach_of(generator: Any) -> "Reach | None":
+    from tfthroughput.cli.redefinition import reach_of
 
-    if inspect.getgeneratorstate(generator) == inspect.GEN_CREATED:
-        with tolerating("look into a generator", Uncopyable):
-            walk = snapshot.survey(source_of(generator), "outline")
-            return {id(code): code for code in walk.codes}
-    return {}
+    return reach_of(generator)
 
 
 class Conversion:
@@ -58,7 +58,8 @@ class Conversion:
 
     def __init__(self, generator: Any, dataset: Any, reuse: Reuse, restart: bool | None) -> None:
         self._dataset, self._reuse, self._restart = dataset, reuse, restart
-        self._code = _code_of(generator)
+        self._reach = _reach_of(generator)
+        self._changed: str | None = None  # What a replay from the start would meet too early.
         self._state: dict[str, Any] = {}
         self._has_ended = False
         stand_in: Any = self._rest()
@@ -73,17 +74,23 @@ class Conversion:
             self.close()
             self._reuse = reuse
         if self._dataset is None:
+            if is_stale and self._changed and self._state["position"]:
+                raise RuntimeError(_LOST.format(self._generator.__name__, self._changed))
             self._dataset = converted(self._generator, reuse=reuse, restart=self._restart)
-            self._code = _code_of(self._generator)
             if is_stale:  # A copy with the new code has to make its own way to the place.
+                self._reach, self._changed = _reach_of(self._generator), None
                 self._dataset._loader.load_state_dict(self._state)
+                # On the way it does all that the last one did to the user's objects.
+                self._dataset._loader._epochs.pipeline.runner.mirrors.origin.restore()
         return self._dataset
 
     def close_if_stale(self) -> bool:
         """Closes the dataset if a function has been defined anew, which workers cannot take."""
-        code = self._code and _code_of(self._generator)
-        is_stale = bool(code) and not self._code.keys() <= code.keys()
-        if is_stale:
+        if not (then := self._reach) or not (now := _reach_of(self._generator)):
+            return False
+        self._changed = self._changed or now.changed_value(then)
+        if is_stale := now.lacks_code_of(then):
+            self._changed = self._changed or now.changed_cursor(then)
             self.close()
         return is_stale
 

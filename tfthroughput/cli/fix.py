@@ -52,11 +52,16 @@ def _takes_sent_values(code: types.CodeType) -> bool:
     return any(one == "YIELD_VALUE" and two not in unused for one, two in pairs)
 
 
+def has_started(data: Any) -> bool:
+    """Says whether this is a generator that has been read from."""
+    return inspect.isgenerator(data) and inspect.getgeneratorstate(data) != inspect.GEN_CREATED
+
+
 def _why_not_converted(generator: Any) -> str | None:
     """Returns why the script could tell that workers read a copy of a generator, if it could."""
     from tfthroughput._data.loans import reads_shared_iterator
 
-    if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED:
+    if has_started(generator):
         return "it has been read from. Make it anew, and give fit() the new one"
     if _takes_sent_values(generator.gi_code):
         return "the script may `send` values to it"

@@ -16,7 +16,7 @@ import wrapt
 from tfthroughput._util import usercode
 from tfthroughput.cli import advice, conversion, output
 from tfthroughput.cli.conversion import Reuse
-from tfthroughput.cli.fix import REMOVED_METHODS, Fixer
+from tfthroughput.cli.fix import REMOVED_METHODS, Fixer, has_started
 
 # The order of Keras 2's arguments, which scripts pass by position.
 _FIT_GENERATOR_ARGUMENTS = (
@@ -102,6 +102,7 @@ class KerasPatches:
         self._fixer = Fixer(reuse) if fix else None
         self._batch_calls: Any = None
         self._unadvised: Any = None
+        self._was_read = False
         self._predicts: Counter[tuple[str, int] | None] = Counter()
         self._console = console
         self._undo = contextlib.ExitStack()
@@ -158,7 +159,7 @@ class KerasPatches:
     def take_advice(self, command: str) -> str | None:
         """Returns, once, how `command` can take the next step of the last `fit`'s report."""
         report, self._unadvised = self._unadvised, None
-        return report and advice.without_an_edit(report, self._fixer, command)
+        return report and advice.without_an_edit(report, self._fixer, command, self._was_read)
 
     def _stands_aside(self) -> bool:
         return self._is_removed or _inside_fit.get()
@@ -172,6 +173,9 @@ class KerasPatches:
             self.end_loop()
             # The monitor looks for itself in `callbacks`, if the first batch is long in coming.
             callbacks, monitor = self._with_monitor(given.get("callbacks"), model, keras)
+            self._was_read = has_started(given.get("x")) and not conversion.conversion_of(
+                given["x"]
+            )
             if self._fixer and may_fix:
                 self._fix(self._fixer, fit, given, keras)
             given["callbacks"] = callbacks
