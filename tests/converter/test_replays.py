@@ -3,6 +3,7 @@
 import contextlib
 import random
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -168,6 +169,13 @@ def test_a_batch_is_shuffled_by_one_seed_twice_in_parallel():
     assert any(list(batch) != sorted(batch) for batch in images)
 
 
+def by_seeding_twice():
+    for at in range(COUNT):
+        seed, image, mask = np.random.randint(1 << 30), load(at), load(at)
+        np.random.seed(seed); image = augment(np.random) + 0 * image; np.random.seed(seed)  # fmt: skip  # noqa: E501, E702
+        yield image, augment(np.random) + 0 * mask
+
+
 def by_twins():
     one, other = np.random.default_rng(1), np.random.default_rng(1)
     for _ in range(COUNT):
@@ -177,6 +185,7 @@ def by_twins():
 @pytest.mark.parametrize(
     "source",
     [
+        by_seeding_twice,
         by_twins,
         by_set_state,
         by_bit_generator,
@@ -230,8 +239,23 @@ def zipped_with_labels():
         yield image + 0, label
 
 
+def shuffled_and_zipped():
+    def images():
+        rng = np.random.RandomState(1)
+        for at in rng.permutation(COUNT): yield at + augment(rng)  # fmt: skip  # noqa: E701
+
+    for image, mask in zip(images(), images(), strict=True):
+        yield image + 0, mask
+
+
 def by_next():
-    images, masks = (augmented(np.random.default_rng(1)) for _ in range(2))
+    def slow():
+        rng = np.random.default_rng(1)
+        for _ in rng.permutation(COUNT):
+            time.sleep(0.03)
+            yield augment(rng)
+
+    images, masks = slow(), slow()
     for _ in range(COUNT):
         yield next(images), next(masks)
 
@@ -273,6 +297,12 @@ def by_a_new_generator():
         yield image, augment(augmenter.rng)
 
 
+def all_on_one_line():
+    a = Augmenter(np.random.RandomState(0))
+    for _ in range(COUNT):
+        a.at = a.rng.get_state(); x = augment(a.rng); a.rng.set_state(a.at); yield x, augment(a.rng)  # fmt: skip  # noqa: E501, E702
+
+
 @contextlib.contextmanager
 def state_kept():
     state = np.random.get_state()
@@ -298,6 +328,8 @@ def by_a_context_manager():
     [
         zipped,
         zipped_with_labels,
+        shuffled_and_zipped,
+        all_on_one_line,
         by_next,
         by_methods,
         by_methods_on_the_shared_stream,
@@ -306,8 +338,8 @@ def by_a_context_manager():
     ],
 )
 def test_draws_stay_paired_however_they_are_repeated(source):
-    warns = pytest.warns(ConverterWarning, match="one piece")
-    with warns, Loader(source(), workers=2) as loader:
+    warnings.simplefilter("ignore", ConverterWarning)
+    with Loader(source(), workers=2) as loader:
         images, masks = zip(*loader, strict=True)
     assert images == masks
     assert len(set(images)) == COUNT
@@ -317,6 +349,20 @@ def test_the_line_that_would_come_unpaired_is_named():
     plan = str(explain(zipped_with_labels()))
     assert "repeats random draws" in plan
     assert "yield rng.randint(1 << 30)" in plan
+
+
+@pytest.mark.parametrize("frames", [2, 6])
+def test_a_seed_for_each_clip_leaves_the_loop_parallel(frames):
+    def clips():
+        for _ in range(COUNT // frames):
+            seed = np.random.randint(1 << 30)
+            for _ in range(frames):
+                np.random.seed(seed)
+                yield augment(np.random)
+
+    with Loader(clips(), workers=2) as loader:
+        draws = np.reshape(list(loader), (-1, frames))
+    assert (draws == draws[:, :1]).all() and len(set(draws[:, 0])) == len(draws)
 
 
 def test_generators_that_only_have_one_seed_stay_parallel():

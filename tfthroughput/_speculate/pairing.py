@@ -14,6 +14,7 @@ import itertools
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -30,9 +31,10 @@ from tfthroughput._state.walk import Uncheckable, Walk
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_user_file
 
-Line = tuple[str, int]
+Place = tuple[str, int, int]  # A file, a line, and an instruction.
 
-_MOST_LOOKS = 48  # At one line.
+_MOST_LOOKS = 48  # At one place.
+_FEWEST_ELEMENTS = 3  # A generator that the first one makes is switched only from the second.
 _STREAM_NAMES = calls.REWINDS | {
     "RandomState",
     "Random",
@@ -41,7 +43,7 @@ _STREAM_NAMES = calls.REWINDS | {
     "deepcopy",
 }
 _GENERATORS = (random.Random, np.random.BitGenerator)
-_UNPAIRED = "it repeats random draws that were made on another line, which workers would not"
+_UNPAIRED = "it repeats random draws that were made before, which workers would not"
 _DRAW_ONCE = "Make those draws once, and use them for both."
 
 
@@ -49,14 +51,34 @@ def may_repeat_draws(walk: Walk) -> bool:
     return len(walk.random_generators) > 1 or not _STREAM_NAMES.isdisjoint(walk.names)
 
 
+def _place_of(frame: FrameType) -> Place:
+    return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_lasti
+
+
+@dataclass
+class _Count:
+    """How often a place in the code has run, and moved a generator to a new or a known state."""
+
+    visits: int = 0
+    new: int = 0
+    known: int = 0
+
+    @property
+    def repeats(self) -> bool:
+        return self.known >= max(1, self.new)
+
+    def is_broken_in(self, switched: "_Count") -> bool:
+        """Says whether another run has new draws here, where this one had repeated ones."""
+        has_more_new = switched.new / switched.visits > self.new / self.visits + 0.2
+        return self.repeats and has_more_new and not (self.new and switched.repeats)
+
+
 class Repeats:
-    """Counts, for each line, how often it has moved a generator, and how often to a known state."""
+    """Follows a run, and counts for each place in the code what it does to the generators."""
 
     def __init__(self, held: Iterable[Any]) -> None:
-        self.moves: collections.Counter[Line] = collections.Counter()
-        self.repeats: collections.Counter[Line] = collections.Counter()
-        self._looks: collections.Counter[Line] = collections.Counter()
-        self._line: Line | None = None
+        self.counts: dict[Place, _Count] = collections.defaultdict(_Count)
+        self._place: Place | None = None
         self._states: dict[int, tuple[Any, bytes | None]] = {}
         self._seen: set[bytes] = set()
         self._watch(getattr(one, "_bit_generator", one) for one in (*seeding.SHARED, *held))
@@ -67,32 +89,45 @@ class Repeats:
                 self._states.setdefault(id(generator), (generator, None))
 
     def look(self, is_counted: bool = True) -> None:
-        """Books what has been drawn since the last look to the line that is running."""
+        """Books what has been drawn since the last look to the place that is running."""
         self._watch(new for new in gc.get_objects(0) if issubclass(type(new), _GENERATORS))
         gc.collect(0)  # The next look meets only what is made from here on.
         for identity, (generator, before) in self._states.items():
             if (state := seeding.quick_digest(generator)) != before:
-                if is_counted and self._line:
-                    self.moves[self._line] += 1
-                    self.repeats[self._line] += state in self._seen
+                if is_counted and self._place:
+                    self.counts[self._place].known += state in self._seen
+                    self.counts[self._place].new += state not in self._seen
                 self._states[identity] = generator, state
                 self._seen.add(state)
 
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
         """Streams are switched only in rewritten code. A generator may be running beside that."""
-        code = frame.f_code
-        is_split = RUNTIME in code.co_names or code.co_flags & inspect.CO_GENERATOR
-        return self._on_line if is_split and is_user_file(code.co_filename) else None
+        code, caller = frame.f_code, frame.f_back
+        if not is_user_file(code.co_filename):
+            return None  # NumPy may be in the middle of making a generator, which cannot be read.
+        if RUNTIME in code.co_names or code.co_flags & inspect.CO_GENERATOR:
+            return self._on_line
+        if not caller or caller.f_trace != self._on_line:
+            return None
+        self._come_to(_place_of(caller))  # One line may hold several calls.
+        frame.f_trace_lines = False
+        return self._on_return
+
+    def _on_return(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "return" and (place := self._place):
+            self._come_to((*place[:2], -place[2]))  # The rest of the line may rewind.
+        return self._on_return
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
-        running = frame.f_back if event == "return" else frame
-        line = (running.f_code.co_filename, running.f_lineno or 0) if running else ("", 0)
-        self._looks[line] += 1
-        is_wanted = self._looks[line] <= _MOST_LOOKS
-        if is_wanted or self._line:
-            self.look()
-        self._line = line if is_wanted else None
+        self._come_to(_place_of(frame.f_back or frame if event == "return" else frame))
         return self._on_line
+
+    def _come_to(self, place: Place) -> None:
+        is_wanted = self.counts[place].visits < _MOST_LOOKS
+        if is_wanted or self._place:
+            self.look()
+        self.counts[place].visits += is_wanted
+        self._place = place if is_wanted else None
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
@@ -106,9 +141,6 @@ class Repeats:
             sys.settrace(tracer)
             if was_collecting:
                 gc.enable()
-
-    def shares(self) -> dict[Line, float]:
-        return {line: self.repeats[line] / moves for line, moves in self.moves.items()}
 
 
 class _Streams(seeding.RandomStreams):
@@ -158,21 +190,22 @@ def _switching(rewrite: Rewrite, repeats: Repeats) -> Iterator[None]:
         runtime.reset()
 
 
-def unpaired(plain: Repeats, rewrite: Rewrite, start: Callable[[], Any]) -> Refusal | None:
+def unpaired(
+    plain: Repeats, count: int, rewrite: Rewrite, start: Callable[[], Any]
+) -> Refusal | None:
     """Returns the line whose draws the rewrite would no longer repeat, if there is one.
 
     Args:
-        plain: The count of a run with plain streams.
-        start: Returns a new copy's random generators, and a function that runs it as far again.
+        plain: From a run of `count` elements with plain streams.
+        start: Returns a new copy's random generators, and a function that runs so many elements.
     """
-    expected = {line: share for line, share in plain.shares().items() if share >= 0.5}
-    if not expected:
+    if not any(counted.repeats for counted in plain.counts.values()):
         return None
     held, run = start()
     switched = Repeats(held)
     with _switching(rewrite, switched), switched.counting():
-        run()
-    for line, share in switched.shares().items():
-        if line in expected and (share == 0 or share < 1 == expected[line]):
-            return Refusal(_UNPAIRED, _DRAW_ONCE, *line)
+        run(max(count, _FEWEST_ELEMENTS))
+    for place, counted in switched.counts.items():
+        if place in plain.counts and plain.counts[place].is_broken_in(counted):
+            return Refusal(_UNPAIRED, _DRAW_ONCE, *place[:2])
     return None

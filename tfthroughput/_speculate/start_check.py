@@ -146,10 +146,10 @@ class _CopyJob(SourceJob):
             restore()
             is_undone = _is_as_before(loaded, walk) and not items.changed()
 
-            def start() -> tuple[list[Any], Callable[[], Fields]]:
+            def start() -> tuple[list[Any], Callable[[int], Fields]]:
                 restore()
                 copy, found = (loaded, walk) if is_undone else self.load(channel)
-                return found.random_generators, lambda: run(copy, count)[0]
+                return found.random_generators, lambda elements: run(copy, elements)[0]
 
             unsteady, unpaired = [], None
             if may_repeat and not (memo or any(needs)):
@@ -157,8 +157,8 @@ class _CopyJob(SourceJob):
                 held, run_again = start()
                 plain = pairing.Repeats(held)
                 with plain.counting() if rewrite else contextlib.nullcontext():
-                    unsteady = differences(fields, run_again())
-                unpaired = pairing.unpaired(plain, rewrite, start) if rewrite else None
+                    unsteady = differences(fields, run_again(count))
+                unpaired = pairing.unpaired(plain, count, rewrite, start) if rewrite else None
             here = is_undone and is_seedable and not has_started_a_framework()
             trial = _Trial(count, may_repeat, here, unsteady, *needs, memo, unpaired)
             return answer(task, fields, trial)
