@@ -151,6 +151,7 @@ def test_a_variable_that_the_source_sets_is_state(monkeypatch):
         assert ["".join(loader) for _ in range(2)] == ["0" * 9 + "111", "1" * 12]
 
 
+@pytest.mark.usefixtures("either_system")
 def test_a_workers_import_does_not_empty_the_scripts_log(module_with, tmp_path):  # noqa: F811
     text = f"LOG = open({str(tmp_path / 'log')!r}, 'w')\nLOG.write('a')\ndef one():\n return 1\n"
     module = module_with({"keeps_a_log.py": text})

@@ -42,12 +42,13 @@ def _sparing_files() -> Iterator[None]:
     log does, is appended to from then on.
     """
     originals, spared = (builtins.open, io.open), list[tuple[str, Any]]()
+    plain = io.open  # A worker's own `open` calls `io.open`, which is about to be `sparing`.
 
     def sparing(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_emptied = "w" in mode and "+" not in mode and not isinstance(file, int)
         if builtins.open is not sparing or not (is_emptied and os.path.isfile(file)):
-            return originals[0](file, mode, *args, **kwargs)
-        spared.append((os.path.abspath(file), originals[0](os.devnull, mode, *args, **kwargs)))
+            return plain(file, mode, *args, **kwargs)
+        spared.append((os.path.abspath(file), plain(os.devnull, mode, *args, **kwargs)))
         return spared[-1][1]
 
     builtins.open = io.open = sparing
