@@ -79,6 +79,7 @@ class Repeats:
     def __init__(self, held: Iterable[Any]) -> None:
         self.counts: dict[Place, _Count] = collections.defaultdict(_Count)
         self._place: Place | None = None
+        self._is_known: dict[int, bool] = {}  # Of where each generator that it moved has got to.
         self._states: dict[int, tuple[Any, bytes | None]] = {}
         self._seen: set[bytes] = set()
         self._watch(getattr(one, "_bit_generator", one) for one in (*seeding.SHARED, *held))
@@ -89,14 +90,13 @@ class Repeats:
                 self._states.setdefault(id(generator), (generator, None))
 
     def look(self, is_counted: bool = True) -> None:
-        """Books what has been drawn since the last look to the place that is running."""
+        """Notes which generators have moved since the last look, and where to."""
         self._watch(new for new in gc.get_objects(0) if issubclass(type(new), _GENERATORS))
         gc.collect(0)  # The next look meets only what is made from here on.
         for identity, (generator, before) in self._states.items():
             if (state := seeding.quick_digest(generator)) != before:
-                if is_counted and self._place:
-                    self.counts[self._place].known += state in self._seen
-                    self.counts[self._place].new += state not in self._seen
+                if is_counted:
+                    self._is_known[identity] = state in self._seen
                 self._states[identity] = generator, state
                 self._seen.add(state)
 
@@ -126,6 +126,11 @@ class Repeats:
         is_wanted = self.counts[place].visits < _MOST_LOOKS
         if is_wanted or self._place:
             self.look()
+        if self._place:
+            known = sum(self._is_known.values())
+            self.counts[self._place].known += known
+            self.counts[self._place].new += len(self._is_known) - known
+        self._is_known.clear()
         self.counts[place].visits += is_wanted
         self._place = place if is_wanted else None
 
@@ -134,6 +139,7 @@ class Repeats:
         was_collecting, tracer = gc.isenabled(), sys.gettrace()
         gc.disable()
         self.look()
+        self._seen.clear()  # An earlier run has left the shared streams where this one will end.
         sys.settrace(self._on_call)
         try:
             yield
