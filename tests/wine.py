@@ -39,7 +39,9 @@ def wine(*command):
         "PYTHONUNBUFFERED": "1",
     }
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(["wine", *command], cwd=ROOT, env=environment, **pipes) as process:
+    # Debian's Wine has no preloader, so a heap at a random address can take a page that it needs.
+    command = ("setarch", "--addr-no-randomize", "wine", *command)
+    with subprocess.Popen(command, cwd=ROOT, env=environment, **pipes) as process:
         while chunk := process.stdout.read1():
             sys.stdout.buffer.write(chunk)
             sys.stdout.flush()

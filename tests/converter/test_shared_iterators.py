@@ -66,7 +66,8 @@ def test_two_loaders_that_take_turns_never_repeat_a_row():
 
 def test_a_generator_that_was_wrapped_goes_on_inside_another_source():
     base = rows(range(30))
-    assert first(Loader(base, workers=2), 12) == list(range(12))
+    with Loader(base, workers=2) as loader:  # If dropped, it may keep its workers for a while.
+        assert first(loader, 12) == list(range(12))
     assert ids(take(Loader(passed_on(base), workers=2))) == list(range(12, 30))
 
 
