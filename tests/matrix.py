@@ -47,6 +47,7 @@ WITH_IMGAUG = "tests/converter/test_imgaug.py"
 OF_THE_LANGUAGE = [
     "tests/converter/test_standard_library.py",
     "tests/converter/test_closures.py",
+    "tests/converter/test_replays.py",
     "tests/converter/test_live_walk.py",
     "tests/converter/test_guards.py::test_late_hidden_state_gives_plain_data",
     "tests/converter/test_guards.py::test_code_that_catches_errors_beside_a_large_array_runs_untraced",

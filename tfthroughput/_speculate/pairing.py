@@ -35,20 +35,15 @@ Place = tuple[str, int, int]  # A file, a line, and an instruction.
 
 _MOST_LOOKS = 48  # At one place.
 _FEWEST_ELEMENTS = 3  # A generator that the first one makes is switched only from the second.
-_STREAM_NAMES = calls.REWINDS | {
-    "RandomState",
-    "Random",
-    "default_rng",
-    "bit_generator",
-    "deepcopy",
-}
+_NAMES = calls.REWINDS | {"RandomState", "Random", "default_rng", "bit_generator", "deepcopy"}
 _GENERATORS = (random.Random, np.random.BitGenerator)
 _UNPAIRED = "it repeats random draws that were made before, which workers would not"
 _DRAW_ONCE = "Make those draws once, and use them for both."
 
 
 def may_repeat_draws(walk: Walk) -> bool:
-    return len(walk.random_generators) > 1 or not _STREAM_NAMES.isdisjoint(walk.names)
+    """Says whether the source is worth following, which slows it down."""
+    return len(walk.random_generators) > 1 or not _NAMES.isdisjoint(walk.names)
 
 
 def _place_of(frame: FrameType) -> Place:
@@ -86,7 +81,7 @@ class Repeats:
 
     def _watch(self, generators: Iterable[Any]) -> None:
         for generator in generators:
-            if type(generator) is not random.SystemRandom:
+            if not isinstance(generator, random.SystemRandom):
                 self._states.setdefault(id(generator), (generator, None))
 
     def look(self, is_counted: bool = True) -> None:
