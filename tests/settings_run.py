@@ -30,11 +30,23 @@ def state_of(model):
     return [*model.get_weights(), *(buffer.cpu().numpy() for buffer in buffers)]
 
 
+def torch_streams():
+    """Returns the state of the CPU's generator, and of each card's."""
+    if w.BACKEND != "torch":
+        return []
+    import torch
+
+    cards = torch.cuda.get_rng_state_all() if torch.cuda.is_available() else []
+    return [state.numpy() for state in (torch.get_rng_state(), *cards)]
+
+
 arrays = w.keras.ops.convert_to_tensor if w.BACKEND != "tensorflow" else np.asarray
 for data, batch_size in ((w.Indexed(0, 2), None), ((arrays(w.X), arrays(w.Y)), 16)):
     tried, plain = new_model(), new_model()
     plain.set_weights(tried.get_weights())
+    streams = torch_streams()
     table = try_settings(tried, data, batch_size=batch_size, budget_s=3600)
+    np.testing.assert_equal(torch_streams(), streams)
     assert [row.setting for row in table.rows if "failed" in row.note] == []
     assert table.rows[1].setting.startswith("mixed" if w.BACKEND == "torch" else "steps_per_exec")
     assert table.rows[1].gain > 0

@@ -122,10 +122,8 @@ def attributes_kept(owners: Iterable[Any]) -> Iterator[None]:
 
 
 def _python_streams() -> list[Any]:
-    """Returns the global generators of Python, NumPy and PyTorch, and TensorFlow's seeders."""
+    """Returns the global generators of Python and NumPy, and TensorFlow's seeders."""
     streams = list(seeding.SHARED)
-    if torch := sys.modules.get("torch"):
-        streams += [torch.default_generator, *torch.cuda.default_generators]
     if context := sys.modules.get("tensorflow.python.eager.context"):
         streams.append(getattr(context.context(), "_rng", None))
     for name in ("tf_keras.src.backend", "keras.src.backend", "keras.backend"):
@@ -145,11 +143,18 @@ def _variable_streams() -> list[Any]:
     return [generator.state for generator in generators if generator is not None]
 
 
+def _torch_streams_kept() -> contextlib.AbstractContextManager[None]:
+    """Covers the CPU's generator and, if CUDA has started, each card's."""
+    if not (torch := sys.modules.get("torch")):
+        return contextlib.nullcontext()
+    return torch.random.fork_rng(range(len(torch.cuda.default_generators)))
+
+
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
     saved = [(stream, seeding.random_state(stream)) for stream in _python_streams()]
     try:
-        with variables_kept(_variable_streams()):
+        with variables_kept(_variable_streams()), _torch_streams_kept():
             yield
     finally:
         for stream, state in saved:
