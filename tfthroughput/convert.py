@@ -93,11 +93,16 @@ def to_tf_dataset(
     if _is_dataset(source):
         _check_options_for_a_dataset(options)
         return _tuned(source, workers=workers, seed=seed, executor=executor)
+    return dataset_from(GraphLoader, source, options)
+
+
+def dataset_from(kind: type[GraphLoader], source: Any, options: dict[str, Any]) -> Any:
+    """Returns the dataset that reads a new loader of this kind."""
     with needed_by("to_tf_dataset"):
         from tfthroughput._tf import graph, keras_adapters
 
     keras_adapters.install()
-    loader = GraphLoader(source, **options)
+    loader = kind(source, **options)
     try:
         return graph.build(loader, loader._shared.spec)
     except BaseException:

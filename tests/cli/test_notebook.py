@@ -227,6 +227,42 @@ def test_a_generator_is_not_put_at_another_place_by_an_edit(kernel, edit, name):
     """)
 
 
+@pytest.mark.parametrize("reason", [SAME_LOAD, "%throughput --off"])
+@pytest.mark.parametrize(
+    "listing",
+    ["sorted(os.listdir(folder))", "[n for n in '01234567' if os.path.exists(f'{folder}/{n}')]"],
+)
+def test_a_generator_is_not_put_at_another_place_by_its_files(kernel, listing, reason, tmp_path):
+    for number in range(8):
+        (tmp_path / str(number)).touch()
+    kernel.check("%throughput --fix")
+    kernel.check(f"""
+        def listed(folder):
+            for name in {listing}:
+                x = load(int(name))
+                yield x, x
+
+        assert train(data := listed({str(tmp_path)!r}), 3)[0] == [0, 1, 2]
+    """)
+    kernel.check(reason)
+    kernel.check("assert next(data)[0][0, 0] == 3")
+    (tmp_path / "0").unlink()
+    kernel.check(reason.replace("--off", "--fix\n%throughput --off"))
+    error = kernel.run("next(data)").error
+    assert tmp_path.name in error and "calls `listed(...)` again" in error
+    kernel.check("del data")
+
+
+def test_after_off_a_part_read_generator_follows_each_edit(kernel):
+    kernel.check("%throughput --fix")
+    kernel.check("train(data := batches(), 4)\n%throughput --off")
+    for place, offset in enumerate([100, 200, 300], 4):
+        edit = SAME_LOAD.replace("[[number", f"[[number + {offset}")
+        cell = kernel.check(f"{edit}assert next(data)[0][0, 0] == {place + offset}")
+        assert "Warning" not in cell.text
+    kernel.check("del data")
+
+
 def test_a_generator_goes_on_after_its_helpers_cell_is_run_again(kernel):
     kernel.check("%throughput --fix")
     kernel.check(PART_READ)

@@ -196,11 +196,14 @@ class Loader(ForwardsToSource):
             self.close()
             raise
 
+    def _pipeline(self, source: Source, options: Options) -> Pipeline:
+        return Pipeline(source, options)
+
     def _first_epoch(
         self, source: Source, options: Options, bookmark: Bookmark | None
     ) -> tuple[Pipeline, Epoch]:
         with contextlib.ExitStack() as cleanup:
-            pipeline = cleanup.enter_context(contextlib.closing(Pipeline(source, options)))
+            pipeline = cleanup.enter_context(contextlib.closing(self._pipeline(source, options)))
             first = first_epoch(pipeline, self._FIRST_ELEMENTS, bookmark)
             cleanup.pop_all()
         return pipeline, first

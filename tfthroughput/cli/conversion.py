@@ -12,24 +12,34 @@ from typing import TYPE_CHECKING, Any
 from tfthroughput.cli import rebinding
 
 if TYPE_CHECKING:
-    from tfthroughput.cli.redefinition import Reach
+    from tfthroughput.cli.redefinition import FilesRead, Reach
 
 _ENDED = object()
 _LOST = (
-    "A function that the generator `{0}` uses has been defined anew, so under `--fix` it has to "
-    "read its way back to its place. But `{1}` has changed since it began, and it could come out "
-    "at another. Run the cell that calls `{0}(...)` again, to make a new generator."
+    "After an edit or a `%throughput` line, the generator `{0}` has to read its way back to its "
+    "place. But `{1}` has changed since it began, and it could come out at another. Run the cell "
+    "that calls `{0}(...)` again, to make a new generator."
 )
 Reuse = bool | str | Path  # As `to_tf_dataset` takes it.
 # Of every dataset that `--fix` has made. The traceback of an interrupt, for one, keeps them alive.
 _loaders: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+def _cell() -> int | None:
+    """Returns the number of the notebook's cell that is running; None in a script."""
+    ipython = sys.modules.get("IPython")
+    return getattr(ipython and ipython.get_ipython(), "execution_count", None)
+
+
 def converted(data: Any, **options: Any) -> Any:
     """Returns `to_tf_dataset(data)`, whose workers `close_all` will end."""
-    from tfthroughput.convert import to_tf_dataset
+    from tfthroughput.cli.redefinition import NotebookLoader
+    from tfthroughput.convert import dataset_from, to_tf_dataset
 
-    dataset = to_tf_dataset(data, **options)
+    if inspect.isgenerator(data) and _cell() is not None:
+        dataset = dataset_from(NotebookLoader, data, options)
+    else:
+        dataset = to_tf_dataset(data, **options)
     _loaders.add(dataset._loader)
     return dataset
 
@@ -60,6 +70,7 @@ class Conversion:
         self._dataset, self._reuse, self._restart = dataset, reuse, restart
         self._reach = _reach_of(generator)
         self._changed: str | None = None  # What a replay from the start would meet too early.
+        self._files: FilesRead | None = None  # Of the dataset that was closed last.
         self._state: dict[str, Any] = {}
         self._has_ended = False
         stand_in: Any = self._rest()
@@ -74,8 +85,9 @@ class Conversion:
             self.close()
             self._reuse = reuse
         if self._dataset is None:
-            if is_stale and self._changed and self._state["position"]:
-                raise RuntimeError(_LOST.format(self._generator.__name__, self._changed))
+            changed = (is_stale and self._changed) or (self._files and self._files.changed())
+            if changed and self._state["position"]:
+                raise RuntimeError(_LOST.format(self._generator.__name__, changed))
             self._dataset = converted(self._generator, reuse=reuse, restart=self._restart)
             if is_stale:  # A copy with the new code has to make its own way to the place.
                 self._reach, self._changed = _reach_of(self._generator), None
@@ -100,20 +112,22 @@ class Conversion:
             loader = dataset._loader
             loader.close()
             self._has_ended |= loader._epochs.shared_passes > 0
-            self._state = loader.state_dict()
+            self._state, self._files = loader.state_dict(), vars(loader).get("_files_read")
             self._state.pop("source", None)
 
     def _rest(self) -> Iterator[Any]:
         """Yields what the generator has left, as the script's own loops and `next` expect."""
         while not self._has_ended:
             loader = self.dataset(self._reuse)._loader
-            epochs = loader._epochs
+            epochs, cell = loader._epochs, _cell()
             iterator = loader._iterator(replace(epochs.reading(), peek_limit=0), None)
             while not epochs.is_closed:
                 batch = _ENDED if epochs.shared_passes else next(iterator, _ENDED)
                 if batch is _ENDED or epochs.shared_passes:
                     return
                 yield batch
+                if cell != (cell := _cell()):  # After `--off`, nothing else looks for edits.
+                    self.close_if_stale()
 
 
 # Not a `Fixer`'s own: in a notebook, a stand-in outlives each `%throughput`.

@@ -13,13 +13,40 @@ from types import CodeType
 from typing import Any
 
 from tfthroughput._data.bookmarks import known_bookmark
+from tfthroughput._data.options import Options
+from tfthroughput._data.pipeline import Pipeline
+from tfthroughput._data.source_files import SourceFiles
 from tfthroughput._rewrite.normalise import bodies, is_yield, name_of
 from tfthroughput._rewrite.program import Function, Program, names_of
 from tfthroughput._rewrite.slicing import WHOLE
 from tfthroughput._state import snapshot
 from tfthroughput._state.pickling import Uncopyable
-from tfthroughput._state.source import source_of
+from tfthroughput._state.source import Source, source_of
+from tfthroughput._tf.bridge import GraphLoader
 from tfthroughput._util.log import tolerating
+
+
+class FilesRead:
+    """The files and folders that a pipeline's leader has read, and so the cursor."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        runner = pipeline.runner
+        self._files = SourceFiles(runner.source, [runner.pools.leaders], lambda: False, None)
+        self._following = contextlib.ExitStack()
+        self._record = self._following.enter_context(self._files.following({}))
+
+    def changed(self) -> str | None:
+        """Returns the path of one that has changed since."""
+        return self._files.change_in(self._record())
+
+
+class NotebookLoader(GraphLoader):
+    """A loader that notes the files which have led its generator to its place."""
+
+    def _pipeline(self, source: Source, options: Options) -> Pipeline:
+        pipeline = super()._pipeline(source, options)
+        self._files_read = FilesRead(pipeline)
+        return pipeline
 
 
 @dataclass(frozen=True)
