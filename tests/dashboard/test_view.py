@@ -238,6 +238,31 @@ def test_a_run_that_is_mostly_validation_is_not_called_level(tab, logs):
     expect(frame.locator(".validation dd")).to_have_text(["18 s", "1.0 s"])
 
 
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        (100, "In all, “large” took 12.0 s for 12,800 samples, and “small” took 6.0 s for 3,200"),
+        (25, "Over the whole run, “small” is 2.00x as fast as “large”: 6.0 s against 12.0 s."),
+    ],
+)
+def test_whole_runs_with_other_batch_sizes_are_compared_by_samples(steps, expected, tab, logs):
+    folder = logs / f"batch sizes {steps}"
+    write_fit(folder / "large", steps, 100, samples_per_second=1280, warmup_s=2.0, wall_s=12.0)
+    write_fit(folder / "small", 100, 50, warmup_s=1.0, wall_s=6.0)
+    frame = tab.show(f"{folder.name}/large", f"{folder.name}/small")
+    expect(frame.locator(".notices")).to_contain_text(expected.replace("“", f"“{folder.name}/"))
+
+
+def test_a_run_of_few_steps_is_compared_as_a_whole_only(tab, logs):
+    write_fit(logs / "validated", 100, 10, validation_s=5.0, wall_s=6.0)
+    write_fit(logs / "brief", 5, 100, verdict="too-short", wall_s=0.5)
+    expect(tab.show("validated", "brief").locator(".notices")).to_have_text(
+        "In all, “validated” took 6.0 s for 100 steps, and “brief” took 0.5 s for 5 steps: a ratio "
+        "of 12.00x. Validation took 5.0 s of “validated” and none of “brief”. "
+        "There are too few steps to compare their speed."
+    )
+
+
 def test_a_narrow_window_shows_the_whole_source_line(tab):
     frame = tab.show("fast")
     tab.page.set_viewport_size({"width": 340, "height": 1000})

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tfthroughput._diagnosis import Report, Straggler, find_straggler, words
 
 _NOTABLE_SHARE = 0.1
+_SAME_WORK = 0.03  # Samples are counted from a mean, which a short last batch moves.
 
 
 @dataclass(frozen=True)
@@ -66,30 +67,38 @@ def comparison(reports: Mapping[str, Report]) -> str | None:
     """Says which of two runs is faster, in whichever order they come.
 
     If validation or warm-up gives the whole runs another ratio than their training, it says both.
-    `None` if they cannot be compared: different jobs, hosts of one run, or too few steps.
+    `None` if they cannot be compared: different jobs, or hosts of one run.
     """
     jobs = {"fit" if report.mode == "watch" else report.mode for report in reports.values()}
     if len(reports) != 2 or len(jobs) != 1 or host_groups(reports):
         return None
     named = {_quoted(name): report for name, report in reports.items()}
     first, second = named.values()
+    whole, asides = wall_ratio(first, second), _outside_training(named)
     if not (gain := speedup(first, second)):
-        return None
-    training, whole = _which_is_faster(list(named), gain), wall_ratio(first, second)
-    asides = _outside_training(named)
+        overall = [_whole_runs(named, whole), *asides] if whole and asides else []
+        return " ".join([*overall, "There are too few steps to compare their speed."])
+    training = _which_is_faster(list(named), gain)
     if not whole or not asides or abs(math.log(whole / gain.ratio)) < _NOTABLE_SHARE:
         return f"{training[0].upper()}{training[1:]}"
-    if first.steps == second.steps:
-        lengths = " against ".join(map(_length, sorted(map(wall_s, named.values()))))
-        overall = _which_is_faster(list(named), Speedup(whole, "wall_s")).removesuffix(".")
-        overall = f"Over the whole run, {overall}: {lengths}."
-    else:
-        lengths = ", and ".join(
-            f"{name} took {_length(wall_s(one))} for {words.counted(one.steps, 'step')}"
-            for name, one in named.items()
-        )
-        overall = f"In all, {lengths}: a ratio of {max(whole, 1 / whole):.2f}x."
-    return " ".join([overall, *asides, f"In training alone, {training}"])
+    return " ".join([_whole_runs(named, whole), *asides, f"In training alone, {training}"])
+
+
+def _whole_runs(reports: Mapping[str, Report], ratio: float) -> str:
+    """Calls the shorter run faster only if both did the same work."""
+    sizes = [(one.samples_per_second or 0) * (one.step_ms or 0) / 1000 for one in reports.values()]
+    counts, unit = [one.steps for one in reports.values()], "step"
+    if all(sizes) and not math.isclose(*sizes, rel_tol=_SAME_WORK):
+        counts, unit = [round(n * size) for n, size in zip(counts, sizes, strict=True)], "sample"
+    if math.isclose(*counts, rel_tol=_SAME_WORK if unit == "sample" else 0):
+        lengths = " against ".join(map(_length, sorted(map(wall_s, reports.values()))))
+        faster = _which_is_faster(list(reports), Speedup(ratio, "wall_s")).removesuffix(".")
+        return f"Over the whole run, {faster}: {lengths}."
+    lengths = ", and ".join(
+        f"{name} took {_length(wall_s(one))} for {words.counted(count, unit)}"
+        for (name, one), count in zip(reports.items(), counts, strict=True)
+    )
+    return f"In all, {lengths}: a ratio of {max(ratio, 1 / ratio):.2f}x."
 
 
 def _quoted(name: str) -> str:
