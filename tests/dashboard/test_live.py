@@ -116,6 +116,27 @@ def test_a_source_that_hangs_before_its_first_batch_is_shown(kind, tab, logs, mo
     expect(frame.locator(".scope")).to_have_count(0)  # The wait is no fit of its own.
 
 
+def test_validation_data_that_hangs_before_its_first_batch_is_shown(tab, logs, monkeypatch):
+    monkeypatch.setattr(sampler, "STALL_S", 0.5)
+    mount = threading.Event()
+
+    def batches():
+        mount.wait()
+        yield from [batch()] * 4
+
+    monitor = tfthroughput.ThroughputMonitor(log_dir=logs / "unmounted validation", verbose=0)
+    options = {"validation_data": batches(), "validation_steps": 2, "callbacks": [monitor]}
+    trainer = threading.Thread(target=lambda: small_model().fit(*batch(320), verbose=0, **options))
+    trainer.start()
+    try:
+        state = tab.show("unmounted validation").locator(".state")
+        expect(state).to_contain_text("after step 10, waiting for a batch")
+        expect(state.locator("code")).to_have_text("mount.wait()")
+    finally:
+        mount.set()
+        trainer.join()
+
+
 def test_a_stall_on_a_short_last_batch_is_on_the_chart_and_in_the_figures(tab, logs):
     import keras
 

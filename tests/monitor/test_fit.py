@@ -14,6 +14,8 @@ from benchmarks.monitor_workloads import keras
 from tests.monitor import sources
 from tests.monitor.helpers import FRACTIONS, fit, fit_starved
 from tfthroughput import ThroughputMonitor
+from tfthroughput._diagnosis import judge
+from tfthroughput._diagnosis.thresholds import Thresholds
 from tfthroughput._monitor import attachment, outputs, sampler, step_statistics
 from tfthroughput._util import versions
 
@@ -210,6 +212,44 @@ def test_a_wait_for_the_first_batch_shows_the_sources_line(monkeypatch):
     released = []
     fit(w.model_of(), source(), 4, monitor=ThroughputMonitor())
     assert released[0]
+
+
+def late_batches(delay_s):
+    time.sleep(delay_s)
+    while True:
+        yield w.X, w.Y
+
+
+def test_a_wait_for_the_first_batch_is_part_of_the_run(monkeypatch):
+    def source():
+        share.acquire(timeout=120)  # The monitor has now seen the wait.
+        yield from late_batches(2)
+
+    share, _ = lock_until_said("the first batch for", monkeypatch)
+    began, monitor = time.perf_counter(), ThroughputMonitor()
+    w.model_of().fit(source(), steps_per_epoch=4, callbacks=[monitor], verbose=0)
+    assert 2 <= monitor.report.warmup_s < monitor.report.wall_s < time.perf_counter() - began
+
+
+def test_validation_that_is_cut_short_has_its_time():
+    def stop(batch, logs):
+        time.sleep(0.5)
+        raise KeyboardInterrupt
+
+    monitor = ThroughputMonitor(verbose=0)
+    callbacks = [monitor, keras.callbacks.LambdaCallback(on_test_batch_end=stop)]
+    with pytest.raises(KeyboardInterrupt):
+        w.model_of().fit(w.X, w.Y, validation_data=(w.X, w.Y), callbacks=callbacks, verbose=0)
+    assert 0.5 <= monitor.report.validation_s < monitor.report.wall_s
+
+
+def test_a_long_wait_for_the_first_validation_batch_is_named(monkeypatch):
+    monkeypatch.setattr(judge.diagnose, "__defaults__", (Thresholds(long_stall_s=1.0),))
+    monitor = ThroughputMonitor(verbose=0)
+    validation = {"validation_data": late_batches(1), "validation_steps": 2}
+    w.model_of().fit(w.X, w.Y, **validation, callbacks=[monitor], verbose=0)
+    [stall] = [found for found in monitor.report.findings if found["code"] == "long-stall"]
+    assert "validation data" in stall["message"]
 
 
 @pytest.mark.parametrize("per_call", [1, 2])

@@ -29,9 +29,21 @@ def cpu_shared(run: Measurements, limits: Thresholds) -> Finding | None:
     )
 
 
+def _stall_before_validation(run: Measurements, limits: Thresholds) -> Finding | None:
+    if run.validation_setup_s < limits.long_stall_s:
+        return None
+    return Finding(
+        "long-stall",
+        f"Getting validation ready took {words.duration(run.validation_setup_s)}. That is when "
+        "Keras reads the first batches of the validation data.",
+        "Look at what that data does before its first batch, if the run is short enough to care.",
+        "note",
+    )
+
+
 def long_stall(run: Measurements, limits: Thresholds) -> Finding | None:
     if not (stall := run.stall):
-        return None
+        return _stall_before_validation(run, limits)
     if stall.is_wait and shuffle_fill(run, limits):
         return None
     has_workers = run.source.converter or run.source.is_tuned

@@ -353,6 +353,7 @@ class Measurements:
         cpu_s: The core time that this process takes for one step.
         validation: The validation runs, measured like a run of their own.
         validation_s: All the time in them, their warm-up included.
+        validation_setup_s: The longest that Keras has taken to get a pass of validation ready.
         wall_s: The whole run by the clock, with validation and warm-up.
         gpu_cause: Why the model is not on a GPU.
         gpu_unavailable: Why there are no GPU figures.
@@ -381,6 +382,7 @@ class Measurements:
     cpu_s: float = 0.0
     validation: "Measurements | None" = None
     validation_s: float = 0.0
+    validation_setup_s: float = 0.0
     wall_s: float | None = None
     setup: Setup = field(default_factory=Setup)
     gpus: "tuple[CardSummary, ...]" = ()

@@ -126,8 +126,7 @@ class ThroughputMonitor(_Callback):
 
     @_never_raises
     def _begin(self, mode: str) -> None:
-        if self._watcher:
-            self._watcher.stop()
+        waited_s = self._watcher.stop() if self._watcher else 0.0
         session = self._session
         if session and session.failed and mode != "fit" and attachment.find_call("fit", self).frame:
             self._depth += 1
@@ -140,9 +139,9 @@ class ThroughputMonitor(_Callback):
             session.close()
         self._depth, self._in_step, self._attachment, self._session = 0, False, None, None
         self._session = session = Session(mode, self._watched)
-        session.guard(self._attach, session)
+        session.guard(self._attach, session, waited_s)
 
-    def _attach(self, session: Session) -> None:
+    def _attach(self, session: Session, waited_s: float) -> None:
         call = attachment.find_call(session.mode, self)
         shared = attachment.session_of(call)
         self._leads = shared is None
@@ -160,6 +159,7 @@ class ThroughputMonitor(_Callback):
         if self._leads:
             session.mid_line = (self.params or {}).get("verbose") in (1, "auto")
             session.epochs_planned = (self.params or {}).get("epochs") or 1
+            session.add_warm_up(waited_s)
             session.open(call.frame)
             if call.epochs is None:
                 session.loop.split = False

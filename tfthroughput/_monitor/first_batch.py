@@ -27,7 +27,7 @@ _CALLS = {"fit": "fit", "monitored_fit": "fit", "evaluate": "evaluate", "predict
 _READERS = ("data_adapter", "tfthroughput._data.")
 
 
-def _calls_that_read(thread: int) -> Iterator[FrameType]:
+def calls_that_read(thread: int) -> Iterator[FrameType]:
     """Yields each call of `fit` or its kin that is reading its data on a thread."""
     is_reading = False
     for frame in stacks.stack_of(thread):
@@ -50,38 +50,47 @@ class FirstBatchWatcher:
         self._monitor, self._log_dir = weakref.ref(monitor), log_dir
         self._trainer = threading.get_ident()
         self._folder: LogFolder | None = None
+        self._waited_s = 0.0
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tfthroughput-start", daemon=True)
         with tolerating("start a thread", RuntimeError):
             self._thread.start()
 
-    def stop(self) -> None:
-        """Returns once its log is closed, so that the run's own comes after it."""
+    def stop(self) -> float:
+        """Closes its log, and returns how long the call that now begins was seen getting ready."""
         self._stop.set()
         if self._thread.is_alive():
             self._thread.join()
+        waited_s, self._waited_s = self._waited_s, 0.0
+        return waited_s
 
     def _run(self) -> None:
         with tolerating("watch for the first batch", Exception):
-            while self._monitor() and not self._stop.wait(sampler.STALL_S / 5):
-                self._follow(list(_calls_that_read(self._trainer)))
+            while self._monitor() and not self._stop.wait(_POLL_S):
+                self._follow(list(calls_that_read(self._trainer)))
 
     def _follow(self, calls: list[FrameType]) -> None:
-        """Lasts as long as the outermost of these calls reads."""
-        if not calls:
+        """Lasts until the outermost of these calls begins its run, or ends."""
+        if not (mode := self._mode_among(calls)):
             return
         began, next_message_s = time.monotonic(), sampler.STALL_S
         try:
-            while not self._stop.wait(_POLL_S) and calls[-1] in _calls_that_read(self._trainer):
+            while not self._stop.wait(_POLL_S) and calls[-1] in calls_that_read(self._trainer):
                 length_s = time.monotonic() - began
-                if length_s >= sampler.STALL_S and (mode := self._mode_among(calls)):
+                if length_s >= sampler.STALL_S:
                     line = stacks.current_line(self._trainer)
                     self._log(mode, length_s, line)
                     if length_s >= next_message_s:
                         next_message_s = 2 * length_s
                         self._say(length_s, line)
+            while not self._stop.is_set() and stacks.is_on_stack(calls[-1], self._trainer):
+                if self._folder:
+                    self._folder.status(Status("warm-up"))
+                self._stop.wait(_POLL_S)
+            if self._stop.is_set() and stacks.is_on_stack(calls[-1], self._trainer):
+                self._waited_s = time.monotonic() - began
         finally:
-            self._end_log(calls[-1])
+            self._end_log()
 
     def _mode_among(self, calls: list[FrameType]) -> str | None:
         ours = (call for call in calls if _holds(call.f_locals.get("callbacks"), self._monitor()))
@@ -105,12 +114,9 @@ class FirstBatchWatcher:
         if self._folder:
             self._folder.status(status)
 
-    def _end_log(self, call: FrameType) -> None:
+    def _end_log(self) -> None:
         """Logs how the wait ended: with the beginning of the run, or with the end of the call."""
         if folder := self._folder:
-            while not self._stop.is_set() and stacks.is_on_stack(call, self._trainer):
-                folder.status(Status("warm-up"))
-                self._stop.wait(_POLL_S)
             folder.status(Status("warm-up" if self._stop.is_set() else "interrupted"))
             folder.close()
             self._folder = None

@@ -4,7 +4,8 @@ import dataclasses
 
 from tfthroughput._events.status import Status
 from tfthroughput._monitor import sampler, stacks
-from tfthroughput._monitor.clock import COMPUTE, WAIT
+from tfthroughput._monitor.clock import COMPUTE, OVERHEAD, WAIT
+from tfthroughput._monitor.first_batch import calls_that_read
 from tfthroughput._monitor.loop import Loop
 from tfthroughput._monitor.source_profile import source_text
 
@@ -29,6 +30,7 @@ def current_status(
         return status
     phase = loop.clock.phase
     waiting = phase == WAIT or bool(phase == COMPUTE and loop.graph_fetches and source_line)
+    waiting |= phase == OVERHEAD and any(calls_that_read(trainer))  # To get validation ready.
     times = loop.statistics.read()["times"]
     if times.calls:
         limit_s = _USUAL_STEPS * times.total_s / times.calls
@@ -37,6 +39,8 @@ def current_status(
     if length_s < limit_s:
         return status
     status = dataclasses.replace(status, stalled_s=round(length_s, 1), waiting_for_data=waiting)
-    if line := (source_line if waiting else None) or stacks.current_line(trainer):
+    if line := (source_line if waiting and phase != OVERHEAD else None) or stacks.current_line(
+        trainer
+    ):
         return dataclasses.replace(status, file=line[0], line=line[1], source=source_text(line))
     return status

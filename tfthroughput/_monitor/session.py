@@ -82,7 +82,7 @@ class Session:
         self._opened_at = time.perf_counter()
         self._warm_at = self._check_at = 0.0
         self._earlier_s = self._resumed_at = 0.0
-        self._validation_s = self._validation_began = 0.0
+        self._validation_s = self._validation_began = self._validation_setup_s = 0.0
         self._validation_step = 0
         self._plotted_work = (time.perf_counter(), 0.0, 0.0)
 
@@ -129,6 +129,11 @@ class Session:
         self._resumed_at = self.loop.clock.since
         self._thread.start()
         atexit.register(self.close)
+
+    def add_warm_up(self, seconds: float) -> None:
+        """Counts a time that the call spent before it began the run."""
+        self._earlier_s += seconds
+        self.loop.statistics.leave_out(0, seconds)
 
     def _watch(self) -> None:
         stop = self._stop
@@ -289,6 +294,7 @@ class Session:
         loop.drain()
         # What Keras has done since the last step was to get validation ready.
         ready_s = loop.clock.take_overhead()
+        self._validation_setup_s = max(self._validation_setup_s, ready_s)
         loop.pause()
         self.validation = self.validation or Loop()
         self.validation.epoch_begins()
@@ -301,9 +307,13 @@ class Session:
     def validation_ends(self) -> None:
         if self.active is not self.loop:
             self.active.pause()
-            self._validation_s += time.perf_counter() - self._validation_began
             self.loop.resume()
-            self.active, self._gpu.paused = self.loop, False
+            self._validation_s, self.active = self._validation_so_far_s(), self.loop
+            self._gpu.paused = False
+
+    def _validation_so_far_s(self) -> float:
+        is_validating = self.active is not self.loop
+        return self._validation_s + is_validating * (time.perf_counter() - self._validation_began)
 
     def _diagnose(self, is_finished: bool = False) -> Report:
         cores = machine.usable_cores()
@@ -316,7 +326,8 @@ class Session:
                 self.loop.measurements(),
                 mode=self.mode,
                 validation=self.validation.measurements() if self.validation else None,
-                validation_s=self._validation_s,
+                validation_s=self._validation_so_far_s(),
+                validation_setup_s=self._validation_setup_s,
                 wall_s=self._earlier_s + self.loop.clock.now() - self._resumed_at,
                 setup=self._setup or Setup(host=frameworks.find_host()[0]),
                 gpus=cards,
