@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.cli.test_doctor import STAND_IN
+from tests.converter.helpers import output_of, script
 from tests.gpu.fake_driver import GIB, uuid_of
 from tfthroughput.cli import main, self_test
 from tfthroughput.cli.self_test import checks, nvidia_smi, training, trials
@@ -54,6 +55,25 @@ def test_a_round_has_a_stopwatch_and_the_monitors_account(workload, monkeypatch)
     for one in workload.rounds(3.0):
         assert min(one.memory_s, one.given_s) > 0
         assert 0 <= one.wait <= 1
+
+
+def test_the_step_that_sizes_the_workload_holds_no_compilation(tmp_path):
+    text = """
+        import jax
+        from tfthroughput.cli.self_test import training
+
+        events, fit = [], training.Workload._fit
+        jax.monitoring.register_event_duration_secs_listener(lambda e, *_, **__: events.append(e))
+
+        def noted(*arguments):
+            events.append("fit")
+            return fit(*arguments)
+
+        training.Workload._fit = noted
+        training.Workload()
+        print(any("compile" in event for event in events), events[-1])
+    """
+    assert output_of(script(tmp_path, text, KERAS_BACKEND="jax")).endswith("True fit\n")
 
 
 def test_real_workers_are_looked_for_among_the_cards_processes(smi):

@@ -38,6 +38,7 @@ class Workload:
         layers = [keras.layers.Dense(width, "tanh") for _ in range(3)]
         self._model = keras.Sequential([keras.Input((8,)), *layers, keras.layers.Dense(1)])
         self._model.compile(keras.optimizers.SGD(1e-6), "mse")
+        self._fit(0.0, 3)  # JAX compiles after the first step too.
         self.step_s = self._fit(0.0, 6)
 
     def scaled(self) -> "Workload":
