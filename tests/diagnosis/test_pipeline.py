@@ -191,12 +191,16 @@ def test_validation_that_fills_a_shuffle_buffer_is_told_not_to_shuffle():
     assert "remove that shuffle()" in judged.next_step
 
 
-def test_the_cost_of_setting_validation_up_counts_as_validation():
+@pytest.mark.parametrize(
+    ("epochs", "advice"),
+    [(41, "validation_freq=10)"), (3, "validation_freq=3)"), (1, "Validate on less data")],
+)
+def test_a_costly_set_up_counts_as_validation_and_the_advice_still_validates(epochs, advice):
     brief = {"times": times(40, compute=0.001), "steps": 41}
     validation = run(epochs=41, warmup_s=0.1, **brief)
-    judged = report(validation=validation, validation_s=2.5, **brief)
+    judged = report(validation=validation, validation_s=2.5, epochs_planned=epochs, **brief)
     assert (judged.verdict, judged.findings) == ("validation-bound", [])
-    assert "validation_freq=10" in judged.next_step
+    assert advice in judged.next_step
 
 
 def test_the_start_of_workers_is_no_stall():

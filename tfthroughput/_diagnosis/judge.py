@@ -125,8 +125,11 @@ def _next_step(run: Measurements, verdict: str, problems: Problems, limits: Thre
         return feeding_advice(run, limits)
     if verdict == "validation-bound" and run.validation:
         text = "Validate less often (validation_freq=) or on less data (validation_steps=)."
-        if run.validation.steps <= limits.enough_steps * run.validation.epochs:
-            text = "Validate less often (validation_freq=10), since each pass has to be set up."
+        every = min(10, run.epochs_planned)  # With more, the run would never validate.
+        if every == 1:
+            text = "Validate on less data (validation_steps=)."
+        elif run.validation.steps <= limits.enough_steps * run.validation.epochs:
+            text = f"Validate less often (validation_freq={every}), since each pass is set up anew."
         if _waits(run.validation, limits.bound_share, limits):
             share = run.validation.times.share(run.validation.times.wait_s)
             machine = ("cores", "free_cores", "free_memory_bytes")
