@@ -1,6 +1,9 @@
 import copy
 import gc
+import importlib
+import os
 import re
+import sys
 import threading
 import time
 import types
@@ -13,7 +16,7 @@ from benchmarks import monitor_workloads as w
 from benchmarks.monitor_workloads import keras
 from tests.monitor import sources
 from tests.monitor.helpers import FRACTIONS, fit, fit_starved
-from tfthroughput import ThroughputMonitor
+from tfthroughput import Loader, ThroughputMonitor
 from tfthroughput._diagnosis import judge
 from tfthroughput._diagnosis.thresholds import Thresholds
 from tfthroughput._monitor import attachment, outputs, sampler, step_statistics
@@ -212,6 +215,42 @@ def test_a_wait_for_the_first_batch_shows_the_sources_line(monkeypatch):
     released = []
     fit(w.model_of(), source(), 4, monitor=ThroughputMonitor())
     assert released[0]
+
+
+SLOW_TO_IMPORT = """
+import os, time
+import numpy as np
+
+while os.getpid() != {pid} and not os.path.exists(__file__ + ".go"):
+    time.sleep(0.05)
+
+
+def batches():
+    while True:
+        time.sleep(0.01)
+        yield np.zeros({x}, "float32"), np.zeros({y}, "float32")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do workers come from a fork server")
+def test_a_wait_for_the_workers_imports_is_not_blamed_on_the_script(tmp_path, monkeypatch):
+    def say(self, text, **options):
+        said.append(text)
+        if len(said) == 8 or "Workers are starting" in text:
+            (tmp_path / "slow_to_import.py.go").touch()
+
+    def fit(callbacks):  # Like that of `--fix`, it wraps the source when its monitor is made.
+        with Loader(importlib.import_module("slow_to_import").batches(), workers=1) as loader:
+            next(iter(loader))
+
+    text = SLOW_TO_IMPORT.format(pid=os.getpid(), x=w.X.shape, y=w.Y.shape)
+    (tmp_path / "slow_to_import.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(outputs.Console, "say", say)
+    monkeypatch.setattr(sampler, "STALL_S", 0.1)
+    said = []
+    fit([ThroughputMonitor()])
+    assert any("Workers are starting: they import" in text for text in said)
 
 
 def late_batches(delay_s):

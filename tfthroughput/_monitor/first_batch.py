@@ -36,6 +36,12 @@ def calls_that_read(thread: int) -> Iterator[FrameType]:
             yield frame
 
 
+def _is_starting_workers(thread: int) -> bool:
+    """Says whether a thread waits for the imports of the process that workers are forked from."""
+    calls = ((f.f_globals.get("__name__"), f.f_code.co_name) for f in stacks.stack_of(thread))
+    return ("tfthroughput._exec.process", "preload") in calls
+
+
 def _holds(callbacks: Any, monitor: Any) -> bool:
     callbacks = getattr(callbacks, "callbacks", callbacks)
     if isinstance(callbacks, list | tuple):
@@ -98,7 +104,9 @@ class FirstBatchWatcher:
 
     def _say(self, length_s: float, line: stacks.Line | None) -> None:
         message = f"Waiting for the first batch for {words.duration(length_s)}."
-        if line:
+        if _is_starting_workers(self._trainer):
+            message += " Workers are starting: they import the source's modules again."
+        elif line:
             message += f" It is at {place(*line)}  {source_text(line)}"
         if console := getattr(self._monitor(), "_console", None):
             console.say(words.printable(message.rstrip()), mid_line=False)

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 _ENDED = object()
 _LOST = (
-    "After an edit or a `%throughput` line, the generator `{0}` has to read its way back to its "
-    "place. But `{1}` has changed since it began, and it could come out at another. Run the cell "
-    "that calls `{0}(...)` again, to make a new generator."
+    "After an edit or a `%throughput` line, the generator `{0}` finds its place by starting again "
+    "and skipping the batches that it gave. But `{1}` has changed, so it might skip the wrong "
+    "ones. Run the cell that calls `{0}(...)` again, to make a new generator."
 )
 Reuse = bool | str | Path  # As `to_tf_dataset` takes it.
 # Of every dataset that `--fix` has made. The traceback of an interrupt, for one, keeps them alive.
