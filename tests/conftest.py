@@ -14,6 +14,17 @@ def no_tensorflow_seed_left():
         tf.random.set_seed(None)
 
 
+@pytest.fixture(autouse=True)
+def no_written_module_left(request):
+    """A module that a test wrote would stand in for a later test's module of the same name."""
+    before = set(sys.modules)
+    folder = "tmp_path" in request.fixturenames and request.getfixturevalue("tmp_path")
+    yield
+    for name in sys.modules.keys() - before if folder else ():
+        if str(folder) in str(getattr(sys.modules[name], "__dict__", {}).get("__file__")):
+            del sys.modules[name]
+
+
 @pytest.fixture(scope="module")
 def warm_server():
     """One fork server for a module saves each test a start, and the workers' imports."""

@@ -6,7 +6,6 @@ import importlib
 import os
 import re
 import signal
-import sys
 import textwrap
 import time
 import traceback
@@ -357,7 +356,6 @@ def test_a_module_that_picks_its_gpu_on_import_still_sees_none(
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.delitem(sys.modules, "picks_gpu", raising=False)
     assert list(Loader(importlib.import_module("picks_gpu").batches())) == ["-1"]
 
 

@@ -42,7 +42,6 @@ def plain(source, epochs):
 def module_with(tmp_path, monkeypatch):
     """Writes the user's files, and imports the first."""
     monkeypatch.syspath_prepend(tmp_path)
-    before = set(sys.modules)
 
     def write(files):
         for name, text in files.items():
@@ -52,10 +51,7 @@ def module_with(tmp_path, monkeypatch):
         monkeypatch.delitem(sys.modules, name, raising=False)
         return __import__(name, fromlist=["_"])
 
-    yield write
-    for name in sys.modules.keys() - before:
-        if str(tmp_path) in str(getattr(sys.modules[name], "__file__", "")):
-            del sys.modules[name]
+    return write
 
 
 @quiet
