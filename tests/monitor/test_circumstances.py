@@ -15,7 +15,7 @@ from tfthroughput._diagnosis.measurements import Measurements, Times
 from tfthroughput._monitor import other_programs, session
 from tfthroughput._monitor.exceptional_steps import ExceptionalSteps
 from tfthroughput._monitor.source_profile import SourceProfile
-from tfthroughput._monitor.step_statistics import Step
+from tfthroughput._monitor.step_statistics import Step, StepStatistics
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +73,65 @@ def test_a_first_epoch_that_fills_a_cache_is_warm_up(clock):
     assert (report.verdict, "slow-first-epoch" in codes(report)) == ("compute-bound", True)
     assert report.warmup_s == pytest.approx(72 * HOUR_S, rel=0.01)
     assert passes(clock, lambda n: 5, 3).verdict == "input-bound"
+
+
+def set_apart(waits_s, epoch, has_store=True, first_wait_s=0.0):
+    """A run of 0.1 s steps with these waits, after a first step that is warm-up."""
+    steps, statistics = ExceptionalSteps(), StepStatistics()
+    for number, wait_s in enumerate([first_wait_s, *waits_s], 1):
+        step = Step(Times(1, 1, 32, wait_s, 0.09, 0.01), {"Logger": 0.01}, number)
+        statistics.add(step)
+        steps.add(step, is_first=number == 1, in_first_epoch=number <= epoch)
+    return steps.set_apart(Measurements(**statistics.read()), has_store=has_store)
+
+
+@pytest.mark.parametrize("epoch", [10, 25, 33, 45, 999])
+def test_the_pass_that_fills_a_store_is_warm_up_wherever_epochs_end(epoch):
+    run = set_apart([0.5] * 32 + [0.0] * 30, epoch)
+    assert (run.times.steps, run.times.wait_s) == (30, pytest.approx(0))
+    assert run.warmup_s == pytest.approx(0.1 + 32 * 0.6)
+    assert run.callbacks_s == {"Logger": pytest.approx(0.3)}
+
+
+def test_a_store_that_only_halves_the_wait_gives_the_later_figures():
+    run = set_apart([1.0] * 29 + [0.5] * 30, 30)
+    assert (run.times.steps, run.times.wait_s) == (30, pytest.approx(15))
+
+
+def test_a_long_start_does_not_keep_the_first_epoch_in_the_figures():
+    run = set_apart([0.5] * 19 + [0.0] * 20, 20, has_store=False, first_wait_s=30)
+    assert (run.stall.step, run.times.steps, run.times.wait_s) == (1, 20, pytest.approx(0))
+
+
+@pytest.mark.parametrize(
+    ("waits_s", "has_store"),
+    [
+        ([0.5] * 32 + [0.0] * 30, False),
+        ([0.5] * 50 + [0.0] * 10, True),
+        ([0.5, 0.4, 0.6] * 20, True),
+        *((([1.0] + [0.0] * 15) * bursts, True) for bursts in (1, 2, 3, 4, 9)),
+    ],
+)
+def test_a_wait_that_may_come_back_stays_in_the_figures(waits_s, has_store):
+    run = set_apart(waits_s, 999, has_store)
+    assert (run.slow_first_epoch, run.times.wait_s) == (None, pytest.approx(sum(waits_s)))
+
+
+def forty():
+    for number in range(40):
+        time.sleep(0.005)
+        yield number
+
+
+@pytest.mark.parametrize(("workers", "cache"), [(0, False), (1, False), (1, True)])
+def test_a_converted_source_is_seen_to_be_cached(workers, cache):
+    profile = SourceProfile()
+    with Loader(forty, workers=workers, cache=cache) as loader:
+        profile.poll_feeds(count=False)
+        for _ in range(2):
+            assert len(list(loader)) == 40
+            profile.poll_feeds()
+    assert profile.reads_a_store() == cache
 
 
 @pytest.mark.parametrize("step", [1, 9])

@@ -66,8 +66,9 @@ def slow_first_epoch(run: Measurements, limits: Thresholds) -> Finding | None:
         return None
     return Finding(
         "slow-first-epoch",
-        f"The first epoch waited for data {first.share(first.wait_s):.0%} of its "
-        f"{words.duration(first.total_s)}, as it does while a cache fills. It counts as warm-up.",
+        f"The start of the run waited for data {first.share(first.wait_s):.0%} of its "
+        f"{words.duration(first.total_s)}, as it does while a cache or reuse fills. It counts as "
+        "warm-up.",
         "Nothing, unless the run is only a few epochs long.",
         "note",
     )

@@ -360,7 +360,7 @@ class Measurements:
         other_cores: How many cores other programs have kept busy.
         free_cores: How many of `cores` this run could get beside them.
         iterators: How many times the data has been started afresh.
-        slow_first_epoch: The first epoch, if it waited far more than the rest and is left out.
+        slow_first_epoch: The first epoch or pass, if it waited far more and is left out.
         repeats: How many calls in a row, this one included, have come from the same loop.
         caller: Where that loop makes the call.
         frozen_draws: Those in the functions that the loop's body has traced.

@@ -265,7 +265,7 @@ class Loop:
             self.statistics.contention.add(times, hurried=record.hurried, gil_is_held=held)
         self.statistics.add(step, got[-1].shapes if got else (), compiles=record.compiles)
         corrected = step._replace(times=self.statistics.contention.corrected(times))
-        self._exceptional.add(corrected, is_first=first, in_first_epoch=self._is_first_pass())
+        self._exceptional.add(corrected, is_first=first, in_first_epoch=self.epochs <= 1)
         if got:
             self._batch_bytes = max(self._batch_bytes or 0, got[0].bytes or 0) or None
         if not first:
@@ -301,11 +301,6 @@ class Loop:
         self.drain()
         self._hurry_if(self.statistics.contention.found)
 
-    def _is_first_pass(self) -> bool:
-        """An endless source's first pass over its data need not end with the first epoch."""
-        reuse = self.profile.reuse
-        return reuse.is_filling if reuse and (reuse.is_filling or reuse.hits) else self.epochs <= 1
-
     def epoch_begins(self) -> None:
         if self.profile.reuse and self.profile.reuse.is_filling:
             self.drain()
@@ -338,7 +333,7 @@ class Loop:
         if self.steps and self.split:
             rest = self._step(self.clock.take(), 0, (), self.memory_bytes)
             self.statistics.add(rest)
-            self._exceptional.add(rest, is_first=False, in_first_epoch=self._is_first_pass())
+            self._exceptional.add(rest, is_first=False, in_first_epoch=self.epochs <= 1)
         self.abandon()
 
     def relax(self) -> None:
@@ -357,10 +352,14 @@ class Loop:
 
     def measurements(self) -> Measurements:
         self.catch_up()
-        run = self._exceptional.set_apart(Measurements(**self.statistics.read()))
+        stages = self.stages.read("warm-up")
+        has_store = self.profile.reads_a_store() or any(s.method == "cache" for s in stages)
+        run = Measurements(**self.statistics.read())
+        run = self._exceptional.set_apart(run, has_store=has_store)
         run = self.body.fill_in(run, self.calls)
         step_s = run.times.per_step(run.times.total_s)
-        stages = self.stages.read("first epoch" if run.slow_first_epoch else "warm-up")
+        if run.slow_first_epoch:
+            stages = self.stages.read("first epoch")
         source = self.profile.read(
             dataclasses.replace(
                 self.source,
