@@ -240,7 +240,7 @@ CONVERTED = Converter("indexed", "", "", 8)
         ({}, "Wrap the validation data in to_tf_dataset()", "cache"),
         ({"is_finite": True, "may_draw": True}, "Wrap the validation data", "cache"),
         ({"kind": "tf.data", "is_finite": True, "stages": (AUGMENT,)}, "parallel", "cache"),
-        ({"converter": CONVERTED}, "The cores are the limit", "cache"),
+        ({"converter": CONVERTED}, "no free core", "cache"),
         ({"converter": CONVERTED, "is_finite": True}, "its to_tf_dataset() cache=True", "Wrap"),
         ({"kind": "tf.data", "is_finite": True}, ".cache()", "to_tf_dataset"),
         ({"kind": "torch", "loader_workers": 0}, "num_workers=8", "to_tf_dataset"),

@@ -45,6 +45,16 @@ def test_a_run_with_a_lesser_fault_is_not(changes):
     assert "Nothing is wrong" not in str(judged)
 
 
+@pytest.mark.parametrize("converter", [None, Converter("indexed", "", "", 8)])
+def test_a_small_wait_is_put_after_the_model(converter):
+    source = replace(SLOW_SOURCE, converter=converter)
+    judged = report(times=times(wait=0.015, compute=0.084), source=source)
+    assert judged.verdict == "compute-bound"
+    first, _, rest = judged.next_step.partition(". ")
+    assert first.startswith("The model is the limit") and "15% of a step at most" in first
+    assert "the limit" not in rest
+
+
 def test_what_is_unknown_is_none():
     empty, unsplit = report(steps=0, times=Times()), report(split=False)
     assert [getattr(empty, key) for key in ("step_ms", "samples_per_second", *FRACTIONS)] == [
@@ -85,7 +95,7 @@ def test_a_figure_that_the_driver_withholds_is_not_available():
         ({"converter": Converter("indexed", "", "", 2, 0.2)}, 8, "mostly idle", None),
         ({"memory_bytes": 6 * GB}, 8, "More workers would exhaust RAM", None),
         ({"converter": Converter("serial", "line 7 keeps a total", "", 1)}, 8, "line 7", None),
-        ({"converter": Converter("indexed", "", "", 8)}, 8, "cores are the limit", None),
+        ({"converter": Converter("indexed", "", "", 8)}, 8, "no free core", None),
         ({"converter": Converter("indexed", "", "", 2)}, 8, "raise workers=", None),
         ({"memory_bytes": 6 * GB}, 2, "36 times the data that it delivers", None),
         ({"kind": "tf.data", "hot_lines": ()}, 8, "num_parallel_calls", None),

@@ -85,7 +85,7 @@ def _for_converted(run: Measurements, converter: Converter, limits: Thresholds) 
         )
     if converter.workers < run.cores - 1:
         return f"Only {converter.workers} of {run.cores} cores have a worker: raise workers=."
-    return "The cores are the limit. Make the source do less, or get more cores."
+    return "More workers would find no free core. Make the source do less, or get more cores."
 
 
 def _for_torch_loader(run: Measurements, workers: int, limits: Thresholds) -> str:
@@ -178,6 +178,17 @@ def feeding_advice(run: Measurements, limits: Thresholds, what: str = "") -> Adv
         gain = reuse_gain(run, limits, advice.step_s) if advice.step_s else None
         return Advice(f"{advice.text} {gain[0]}", advice.step_s) if gain else advice
     return Advice(f"{text} {at_best(run)}")
+
+
+def minor_wait_advice(run: Measurements, limits: Thresholds) -> Advice:
+    """The next step for a compute-bound run that still waits a little for its data."""
+    model = "The loop's body" if run.mode == "watch" else "The model"
+    share, advice = run.times.share(run.times.wait_s), feeding_advice(run, limits)
+    return Advice(
+        f"{model} is the limit: removing the wait for data would save {share:.0%} of a step at "
+        f"most. As for that wait: {advice.text}",
+        advice.step_s,
+    )
 
 
 def validation_advice(validation: Measurements, limits: Thresholds) -> str:

@@ -6,7 +6,12 @@ from typing import Any
 
 from tfthroughput._diagnosis import loop_body, prediction, words
 from tfthroughput._diagnosis.circumstances import CIRCUMSTANCE_RULES
-from tfthroughput._diagnosis.feeding import Advice, feeding_advice, validation_advice
+from tfthroughput._diagnosis.feeding import (
+    Advice,
+    feeding_advice,
+    minor_wait_advice,
+    validation_advice,
+)
 from tfthroughput._diagnosis.finding import Finding
 from tfthroughput._diagnosis.findings import RULES, TRY_SETTINGS
 from tfthroughput._diagnosis.less_work import hit_rate, reuse_is_full, slow_call
@@ -154,7 +159,7 @@ def _next_step(run: Measurements, verdict: str, problems: Problems, limits: Thre
     if verdict == "unknown":
         return Advice("Time the data alone with watch(), or try a newer tfthroughput.")
     if _waits(run, limits.minor_share, limits):
-        return feeding_advice(run, limits)
+        return minor_wait_advice(run, limits)
     if run.setup.hosts > 1:
         return Advice(
             "Time spent waiting for other hosts counts as compute here. To see if one holds the "
