@@ -153,6 +153,15 @@ def test_a_callbacks_change_shows_from_the_first_batch_of_its_epoch():
     assert noting.epochs == [[0] * 4, [1] * 4, [2] * 4]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_callbacks_change_to_map_fn_shows_from_the_first_batch_of_its_epoch(workers):
+    settings, noting = {"level": -9}, Noting()
+    steer = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: settings.update(level=n))
+    data = to_tf_dataset(range(12), map_fn=lambda _: batch(settings["level"]), workers=workers)
+    model().fit(data, epochs=3, callbacks=[steer, noting], verbose=0)
+    assert noting.epochs == [[0] * 12, [1] * 12, [2] * 12]
+
+
 def test_doubles_that_come_after_singles_are_rounded_as_keras_does():
     source = (batch(n + 0.1, "float32" if n < 6 else "float64") for n in range(9))
     assert trained_on(to_tf_dataset(source)) == [list(range(9))]

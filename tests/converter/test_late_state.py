@@ -5,6 +5,7 @@ import collections
 import importlib
 import itertools
 import sys
+import threading
 import time
 import types
 
@@ -147,18 +148,43 @@ def test_map_fn_follows_what_the_source_changes():
 
 
 @pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
-def test_a_change_before_an_epoch_is_exact_and_an_unused_one_is_no_matter():
-    with Loader(range(20), map_fn=(augment := Augment()), workers=2) as loader:
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_change_before_an_epoch_is_exact_and_an_unused_one_is_no_matter(workers):
+    with Loader(range(20), map_fn=(augment := Augment()), workers=workers) as loader:
         for augment.strength in (1, 2):
             assert [value for augment.unused, value in enumerate(loader)] == [augment.strength] * 20
 
 
-def test_a_change_to_map_fn_loses_nothing_that_was_read_from_a_started_generator():
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_change_to_map_fn_loses_nothing_that_was_read_from_a_started_generator(workers):
     next(started := (sample for sample in range(-1, 20)))
     offset = [0]
-    with Loader(started, map_fn=lambda sample: loaded(sample) + offset[0], workers=2) as loader:
+    with Loader(started, map_fn=lambda n: loaded(n) + offset[0], workers=workers) as loader:
         offset[0] = 100
         assert list(loader) == list(range(100, 120))
+
+
+def test_a_change_after_wrapping_reaches_a_map_fn_that_cannot_be_copied():
+    def shift(sample):
+        time.sleep(0.005)
+        return sample + offset[0] + thread.is_alive()
+
+    offset, thread = [0], threading.current_thread()
+    with Loader(range(20), map_fn=shift, workers=2) as loader:
+        time.sleep(0.002)  # Into the next call, if there were one.
+        offset[0] = 100
+        assert list(loader) == list(range(101, 121))
+
+
+@pytest.mark.parametrize("first_counted", [0, 1, 2])
+def test_what_map_fn_changes_in_this_process_is_not_taken_for_an_edit(first_counted):
+    def count(sample):
+        total[0] += sample >= first_counted
+        return total[0]
+
+    total = [0]
+    with Loader(range(20), map_fn=count, workers=0) as loader:
+        assert list(loader) == [max(0, n + 1 - first_counted) for n in range(20)]
 
 
 @pytest.mark.parametrize(("workers", "damaged"), [(1, 15), (2, 23)])

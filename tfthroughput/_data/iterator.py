@@ -92,6 +92,7 @@ class LoaderIterator(Iterator[Any]):
             if self.is_paused or self._epoch is None:
                 return None
             if (mapper := self._epochs.pipeline.mapper) and self._epoch.mapped:
+                self._epoch.mapped.is_peeked = self._keeps_peek
                 mapper.follow(self._epoch.mapped)
             output, position, block = self._epoch.output, self._epoch.position, None
             try:

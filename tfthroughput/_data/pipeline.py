@@ -167,8 +167,13 @@ class Pipeline:
         offset = (span.first + run.lead) // self.batch_size
         end = self.length if span.stop is None else span.stop // self.batch_size
         output = PrefetchStage(stage, end and end - offset, bool(span.first or run.lead))
-        output.is_on_demand = lambda: run.capture is None and self.runner.is_on_demand
+        output.is_on_demand = lambda: self._is_on_demand(run, mapped)
         return Epoch(run.epoch, offset, source, output, mapped, replay is not None)
+
+    def _is_on_demand(self, run: Run, mapped: MapStage | None) -> bool:
+        if self.mapper and mapped:
+            return self.mapper.is_in_process and mapped.is_peeked
+        return run.capture is None and self.runner.is_on_demand
 
     def status(self) -> activity.LoaderStatus:
         runner, plan = self.runner, self.runner.plan

@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,16 +99,16 @@ class MapJob(SourceJob):
 
 @dataclass(frozen=True)
 class InProcessMapJob(Job):
-    """Calls the user's own function, unseeded, one call at a time."""
+    """Calls the user's own function, unseeded. Each task runs inside `alone()`."""
 
     function: Callable[..., Any]
-    lock: "threading.RLock"
+    alone: Callable[[], AbstractContextManager[Any]]
 
     def open(self, channel: Channel) -> Callable[[Task], Result]:
         do = guarded(channel, lambda task: _mapped(self.function, task.number, task.work), {})
 
         def do_alone(task: Task) -> Result:
-            with self.lock:
+            with self.alone():
                 return do(task)
 
         return do_alone
@@ -124,6 +124,8 @@ class MapStage(Stage):
 
     Attributes:
         has_failed: Whether the function has raised an error in a worker.
+        is_peeked: Whether what is read now will be kept for a later reader. The user's own function
+            then does not run ahead, so that it is at rest if the user changes it in between.
     """
 
     def __init__(
@@ -144,7 +146,7 @@ class MapStage(Stage):
         self._first_input: Block | None = None
         self._may_set_up: bool | None = None  # Only if the first call has.
         self._newer: list[tuple[Schedule, Loaded | None]] = []
-        self.has_failed = False
+        self.has_failed, self.is_peeked = False, True
 
     def take_first_input(self) -> Block | None:
         """The block that the epoch's first task was given, once."""
@@ -164,7 +166,7 @@ class MapStage(Stage):
                     self._reschedule(None)
                 is_dry = self._submit_more()
                 result = self._scheduler.oldest_result()
-                can_go_on = result or not self._inputs or (is_dry and self._scheduler.has_room())
+                can_go_on = result or not self._inputs or (is_dry and self._has_room())
                 self._scheduler.wait(0.0 if can_go_on else HEARTBEAT_S)
                 if (result := self._scheduler.oldest_result()) is None:
                     yield None
@@ -193,10 +195,15 @@ class MapStage(Stage):
         for number in self._inputs:
             self._submit(number)
 
+    def _has_room(self) -> bool:
+        if self.is_peeked and isinstance(self._scheduler.job, InProcessMapJob):
+            return not self._inputs
+        return self._scheduler.has_room()
+
     def _submit_more(self) -> bool:
         """Fills the scheduler. Returns whether upstream had nothing, or was slow to give it."""
         self._scheduler.shrink()
-        while self._scheduler.has_room() and (self._rest or self._ending is None):
+        while self._has_room() and (self._rest or self._ending is None):
             blocks, is_dry = self._gathered()
             if blocks:
                 number, self._submitted = self._submitted, self._submitted + _count(blocks)
