@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import monitor_workloads as w
 from tests.monitor import sources
-from tests.monitor.helpers import GrowingDelay, fit_starved
+from tests.monitor.helpers import GrowingDelay, fit, fit_starved
 from tfthroughput._diagnosis.measurements import Source
 from tfthroughput._monitor import gil, stacks
 from tfthroughput._monitor.source_profile import SourceProfile
@@ -45,6 +45,33 @@ def test_other_threads_are_not_blamed(model):
     first = sources.generator.__code__.co_firstlineno
     assert (top["file"], top["line"]) == (sources.__file__, first + 2)
     assert __file__ not in {line["file"] for line in report.hot_lines}
+
+
+def test_the_source_of_a_fit_on_another_thread_is_not_blamed(model):
+    def other_source():
+        while not done.is_set():
+            time.sleep(0.05)
+            yield w.X, w.Y
+
+    def own_source():
+        for _ in range(20):
+            time.sleep(0.05)
+            yield w.X, w.Y
+
+    began, done = threading.Event(), threading.Event()
+    callback = w.keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: began.set())
+    options = {"callbacks": [callback], "verbose": 0, "shuffle": False}
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        other = pool.submit(w.model_of().fit, other_source(), **options)
+        try:
+            assert began.wait(120)
+            report = fit(model, own_source(), 20, shuffle=False)
+        finally:
+            done.set()
+    other.result()
+    assert report.steps == 20
+    first = other_source.__code__.co_firstlineno
+    assert not {line["line"] for line in report.hot_lines} & set(range(first, first + 4))
 
 
 def test_the_thread_workers_of_a_pydataset(model):

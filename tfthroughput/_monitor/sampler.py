@@ -109,14 +109,19 @@ class Sampler:
             # Under `fit`, the user's lines on this thread are those of callbacks.
             is_own = loop.has_body or phase not in (WAIT, COMPUTE, OVERHEAD)
             body = past_a_brief_kernel(look.body, self._trainer) if is_own else []
-            seen = zip(look.sources, look.sightings, strict=True) if exact else ()
+            seen = (
+                zip(look.sources, look.sightings, strict=True)
+                if exact and not look.is_shared
+                else ()
+            )
             sources = [past_a_brief_kernel(frames, one.thread) for frames, one in seen]
             loop.memory_bytes = self._memory.read()
         finally:
             self._hurry.hold(False)
         then, self._last = self._last, (time.perf_counter(), time.process_time())
         self.anchored = look.anchored
-        self._line = look.sightings[0].line if look.sightings else None
+        profile.is_shared = profile.is_shared or look.is_shared
+        self._line = look.sightings[0].line if look.sightings and not look.is_shared else None
         if look.compiling or not (self._line or profile.feed_line()):
             self._busy_since = self._last[0]
         if look.compiling and loop.clock.phase == COMPUTE:
@@ -128,6 +133,7 @@ class Sampler:
             loop.body.add(calls, seconds, body, sources, is_wait=in_script)
         if loop.calls and not loop.left_out:
             profile.note_wake(kept_waiting=late and background)
+        if loop.calls and not loop.left_out and not look.is_shared:
             profile.add_sample(
                 look.sightings, trainer=self._trainer, seconds=seconds, cpu_s=cpu_s, exact=exact
             )

@@ -108,12 +108,13 @@ class SourceProfile:
         in_background: Whether the source has been seen on a thread other than the trainer's.
         holds_gil: Whether, of late, that thread has often kept the GIL from the sampler.
         may_hold_gil: Whether it has done so at all.
+        is_shared: Whether another `fit` has run beside it, whose workers may pass for its own.
         samples: How many samples have counted towards the hot lines.
         reuse: The latest status of the converter's `reuse=`, if it is on.
     """
 
     def __init__(self) -> None:
-        self.in_background = False
+        self.in_background = self.is_shared = False
         self.holds_gil = self.may_hold_gil = False
         self.samples = 0
         self.reuse: activity.ReuseStatus | None = None
@@ -210,6 +211,8 @@ class SourceProfile:
     def feed_line(self) -> Line | None:
         """Where a worker is. A loader that has done nothing during this loop is not its source."""
         with self._lock:
+            if self.is_shared:
+                return None
             active = [work for work in self._feeds.values() if work.elements or work.busy_s > 0]
             feeds = sorted(active, key=lambda work: -work.elements)
             return next((w.status.current_line for w in feeds if w.status.current_line), None)
@@ -268,7 +271,7 @@ class SourceProfile:
             if feed and _is_fed_by(known, feed, steps):
                 status = feed.status
                 converter = replace(feed.converter(), quicker_calls=status.quicker_calls)
-                lines.update(+feed.lines)
+                lines.update({} if self.is_shared else +feed.lines)
                 is_here = status.thread_ids or converter.reason != status.reason
                 if feed.busy_s > 0 and not is_here:
                     cpu_fraction = min(1.0, feed.cpu_s / feed.busy_s)

@@ -44,13 +44,19 @@ class Sighting(NamedTuple):
 
 
 class Look(NamedTuple):
-    """`body` is the training thread's stack inside the anchor, unless that is in the source."""
+    """One look at the threads.
+
+    Attributes:
+        body: The training thread's stack inside the anchor, unless that is in the source.
+        is_shared: Whether another thread is in `fit` too. Nothing says whose a source's thread is.
+    """
 
     sightings: list[Sighting]
     body: list[FrameType]
     sources: list[list[FrameType]]
     compiling: bool
     anchored: bool
+    is_shared: bool
 
 
 class _Stack(NamedTuple):
@@ -244,12 +250,14 @@ class Stacks:
             if stack.line
         ]
         body = own[: own.index(anchor)] if anchor in own else own
+        fit = anchor.f_code if anchor and anchor.f_code.co_name == "fit" else None
         return Look(
             sightings,
             body=[] if in_source or self._fetch in codes else body,
             sources=[tops.get(one.thread, in_source) for one in sightings],
             compiling=any(code.co_name in versions.COMPILER_FUNCTIONS for code in codes),
             anchored=anchor is None or _may_hold(own, anchor),
+            is_shared=any(frame.f_code is fit for frames in tops.values() for frame in frames),
         )
 
 
