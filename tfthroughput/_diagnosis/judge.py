@@ -119,7 +119,8 @@ def _summary(run: Measurements, verdict: str, problems: Problems, limits: Thresh
     summary = f"Compute-bound: {model.lower()} takes {share:.0%} of each {step} step."
     if problems or _waits(run, limits.minor_share, limits):
         return summary
-    return f"{summary} Nothing is wrong{' on this host' if run.setup.hosts > 1 else ''}."
+    where = " on this host" if run.setup.hosts > 1 else ""
+    return f"{summary} Nothing is wrong{where} outside {model.lower()}."
 
 
 def _next_step(run: Measurements, verdict: str, problems: Problems, limits: Thresholds) -> Advice:
