@@ -31,7 +31,7 @@ def test_the_verdict(verdict, changes):
 
 def test_a_healthy_run_is_told_that_nothing_is_wrong():
     judged = report(source=SLOW_SOURCE)
-    assert judged.summary.endswith("Nothing is wrong.")
+    assert judged.summary.endswith("Nothing is wrong outside the model.")
     assert (judged.findings, judged.hot_lines) == ([], [])
     assert sum(getattr(judged, name) for name in FRACTIONS) == pytest.approx(1)
 
@@ -79,6 +79,23 @@ def test_the_whole_text_of_a_starved_run():
         "expect 121 ms to 200 ms a step. If it\n"
         "  says that the source cannot be split, expect that only after the edit that it names."
     )
+
+
+@pytest.mark.parametrize(
+    ("strategy", "words"),
+    [
+        ("rewritten", "the loop's iterations are spread over 4 workers, busy 50% of the time."),
+        ("indexed", "the source's items are spread over 4 workers"),
+        ("sharded", "the shards are spread over 4 workers"),
+        ("mapped", "only the mapped function is spread over 4 workers"),
+        ("serial", "the loading runs in one piece, with 4 workers"),
+        ("newer", "newer, 4 workers"),
+    ],
+)
+def test_the_converters_strategy_is_put_in_plain_words(strategy, words):
+    judged = report(source=replace(SLOW_SOURCE, converter=Converter(strategy, "", "", 4, 0.5)))
+    assert f"to_tf_dataset: {words}" in str(judged)
+    assert judged.converter["strategy"] == strategy
 
 
 def test_a_figure_that_the_driver_withholds_is_not_available():

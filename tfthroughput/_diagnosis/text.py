@@ -14,6 +14,13 @@ _LEAST_STAGE_SHARE = 0.05
 _CARDS = 2
 _FINDINGS = 4
 _NOTES = 2
+_STRATEGIES = {
+    "rewritten": "the loop's iterations are spread over",
+    "indexed": "the source's items are spread over",
+    "sharded": "the shards are spread over",
+    "mapped": "only the mapped function is spread over",
+    "serial": "the loading runs in one piece, with",
+}
 
 Data = Mapping[str, Any]
 
@@ -103,8 +110,9 @@ def evidence(report: Data) -> Iterator[str]:
     if converter := report["converter"]:
         busy = converter["busy_fraction"]
         workers = words.counted(converter["workers"], "worker")
+        how = _STRATEGIES.get(converter["strategy"], f"{converter['strategy']},")
         yield (
-            f"to_tf_dataset: {converter['strategy']}, {workers}"
+            f"to_tf_dataset: {how} {workers}"
             f"{'' if busy is None else f', busy {busy:.0%} of the time'}."
         )
         if calls := ", ".join(map(str, converter["quicker_calls"] or ())):
