@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import monitor_workloads as w
 from tests.converter.helpers import counting
-from tests.monitor.helpers import HOUR_S, codes, fit, problems, start
+from tests.monitor.helpers import HOUR_S, codes, fit, problems, start, watched
 from tfthroughput import Loader, Report, ThroughputMonitor, watch
 from tfthroughput._core import activity
 from tfthroughput._diagnosis.measurements import Measurements, Times
@@ -123,7 +123,7 @@ def forty():
         yield number
 
 
-@pytest.mark.parametrize(("workers", "cache"), [(0, False), (1, False), (1, True)])
+@pytest.mark.parametrize(("workers", "cache"), [(0, False), (0, True), (1, False), (1, True)])
 def test_a_converted_source_is_seen_to_be_cached(workers, cache):
     profile = SourceProfile()
     with Loader(forty, workers=workers, cache=cache) as loader:
@@ -132,6 +132,13 @@ def test_a_converted_source_is_seen_to_be_cached(workers, cache):
             assert len(list(loader)) == 40
             profile.poll_feeds()
     assert profile.reads_a_store() == cache
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_run_that_is_filling_its_cache_is_told_to_go_on(cache):
+    with Loader(forty, workers=1, cache=cache) as loader:
+        report = watched(loader, lambda batch: None, 35)
+    assert ("the cache is filling" in report.next_step) == cache
 
 
 @pytest.mark.parametrize("step", [1, 9])

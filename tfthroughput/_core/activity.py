@@ -60,6 +60,7 @@ class LoaderStatus:
             `line_seconds`.
         reuse, map_fn: None if that option is off.
         quicker_calls: The library calls that workers serve with quicker ones.
+        reads_cache: Whether the latest epoch comes from the cache. None if that option is off.
     """
 
     key: int
@@ -77,6 +78,7 @@ class LoaderStatus:
     reuse: ReuseStatus | None = None
     map_fn: MapStatus | None = None
     quicker_calls: tuple[str, ...] = ()
+    reads_cache: bool | None = None
 
 
 class HasStatus(Protocol):

@@ -96,7 +96,7 @@ class MapRunner:
         keys = [seeding.mix(s, "map_fn", *place, self._options.share) for s in seeds]
         self._first_place = self._first_place or place  # Only that run is read ahead of its use.
         calls = FirstCalls(self._function, self.pools.lock) if place == self._first_place else None
-        schedule, capture = self._copy(*keys, calls=calls)
+        schedule, capture = self._copy(keys, calls)
         stage = MapStage(upstream, schedule, capture.own if capture else None, self.pools.audit)
         if capture:
             self._copies[stage] = keys, Mirror(capture, Mirrors(), is_rewound=False)
@@ -120,16 +120,16 @@ class MapRunner:
         if (edit := mirror.take_edit()) and not self._has_said_late:
             self._has_said_late = True
             notify(_LATE.format(edit.name))
-        schedule, capture = self._copy(*keys)
+        schedule, capture = self._copy(keys)
         stage.renew(schedule, capture.own if capture else None)
         if capture:
             self._copies[stage] = keys, Mirror(capture, Mirrors(), is_rewound=False)
         self._renewals.spend(_RENEWAL_S + 3 * (time.monotonic() - began_s))  # Workers load it too.
 
     def _copy(
-        self, key: int, held_key: int, calls: FirstCalls | None = None
+        self, keys: list[int], calls: FirstCalls | None = None
     ) -> tuple[Schedule, snapshot.Capture | None]:
-        job, capture = None, None
+        (key, held_key), job, capture = keys, None, None
         try:
             if not self.is_in_process:
                 capture = snapshot.capture(

@@ -66,7 +66,7 @@ class Pipeline:
             raise ValueError(_NO_INDEX)
         self.batch_size = options.batch_size or 1
         self.cache = CacheStages(source, options) if options.cache else None
-        self.reuse = None
+        self.reuse, self._reads_cache = None, False
         if options.reuse:
             from tfthroughput._data.reuse import Reuse
 
@@ -155,6 +155,7 @@ class Pipeline:
         source = SourceStage(self.runner, run, may_jump)
         shuffle_key = seeding.mix(run.seeds.shared, "shuffle", run.epoch)
         replay = self.cache.replaying(source, shuffle_key) if self.cache else None
+        self._reads_cache = replay is not None
         stage: Stage = replay or (self.cache.filling(source) if self.cache else source)
         if options.shuffle_buffer and not replay:
             stage = stages.ShuffleStage(stage, options.shuffle_buffer, shuffle_key)
@@ -198,6 +199,7 @@ class Pipeline:
             reuse=self.reuse.status() if self.reuse else None,
             map_fn=self.mapper.status() if self.mapper else None,
             quicker_calls=tuple(sorted({name for s in all_stats for name in s.quicker_calls})),
+            reads_cache=self._reads_cache if self.cache else None,
         )
 
     def close(self) -> None:

@@ -162,6 +162,8 @@ def feeding_advice(run: Measurements, limits: Thresholds, what: str = "") -> Adv
             text = (
                 "Go on: reuse is filling its store, and helps from the second pass over the data."
             )
+        if source.fills_cache and run.epochs <= 1 and source.converter.strategy != "mapped":
+            text = "Go on: the cache is filling, and later epochs will read it."
         # A tuned pipeline takes no `reuse=`.
         if not source.is_tuned and (gain := reuse_gain(run, limits, step_s)):
             is_serial = source.converter.strategy == "serial"

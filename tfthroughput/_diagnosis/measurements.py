@@ -246,6 +246,7 @@ class Source:
         fixed_share: The share of the source's time on lines that do the same in every epoch.
         may_draw: Whether the functions round the hot lines seem to draw random numbers.
         reuse: What the converter's `reuse=` has done, if it is on.
+        fills_cache: Whether the converter has a `cache=` that it does not read from yet.
     """
 
     kind: str | None = None
@@ -266,6 +267,7 @@ class Source:
     frozen_draws: tuple[FrozenDraw, ...] = ()
     leaky_split: LeakySplit | None = None
     seen_fraction: float | None = None
+    fills_cache: bool = False
 
     @property
     def is_tuned(self) -> bool:

@@ -20,7 +20,6 @@ _LEAST_LOOKS = 20  # To say that a source is seldom seen.
 _LEAST_SAMPLES = 3
 _MORE_THAN_A_BUFFER = 8
 _LIMITING_SHARE = 0.7  # A stage whose workers are this busy holds the others back.
-_ROUNDING_S = 1e-6
 _NOTABLE_BYTES = 32 * 2**20
 
 
@@ -37,12 +36,6 @@ def _hot_lines(seconds: Counter[Line]) -> tuple[HotLine, ...]:
     )
 
 
-def _has_rested(old: activity.LoaderStatus, new: activity.LoaderStatus) -> bool:
-    """Whether the source is known not to have run. One that runs in this process is not timed."""
-    then_s, now_s = (s.busy_s - (s.map_fn.busy_s if s.map_fn else 0.0) for s in (old, new))
-    return new.strategy != "serial" and now_s - then_s < _ROUNDING_S < then_s
-
-
 @dataclass
 class _FeedWork:
     status: activity.LoaderStatus
@@ -54,7 +47,6 @@ class _FeedWork:
     map_busy_s: float = 0.0
     map_capacity_s: float = 0.0
     lines: Counter[Line] = field(default_factory=Counter)
-    replayed: int = 0  # The elements since the source last ran.
 
     def converter(self) -> Converter:
         """The source's figures, or those of `map_fn` if that is what the batches wait for."""
@@ -187,8 +179,6 @@ class SourceProfile:
                     if (mapped := status.map_fn) and old.map_fn:
                         work.map_busy_s += mapped.busy_s - old.map_fn.busy_s
                         work.map_capacity_s += (now - self._polled_at) * mapped.workers
-                    is_idle = _has_rested(old, status)
-                    work.replayed = is_idle * (work.replayed + status.elements - old.elements)
                     work.lines.update(status.line_seconds)
                     work.lines.subtract(old.line_seconds)
                 if old.reuse and old.reuse.is_filling and status.reuse and status.reuse.hits:
@@ -224,11 +214,11 @@ class SourceProfile:
             return (feed.busy_s, feed.capacity_s) if feed else (0.0, 0.0)
 
     def reads_a_store(self) -> bool:
-        """Whether the converter reuses results, or delivers without its source, as a cache does."""
+        """Whether the converter reuses results, or reads its cache."""
         with self._lock:
             feed = self._feed()
             has_hits = self.reuse and self.reuse.hits
-            return bool(has_hits or (feed and feed.replayed > _MORE_THAN_A_BUFFER))
+            return bool(has_hits or (feed and feed.status.reads_cache))
 
     def _feed(self) -> _FeedWork | None:
         used = [work for work in self._feeds.values() if work.elements]
@@ -276,7 +266,9 @@ class SourceProfile:
                 if feed.busy_s > 0 and not is_here:
                     cpu_fraction = min(1.0, feed.cpu_s / feed.busy_s)
                 memory_bytes = status.worker_memory_bytes or memory_bytes
-        may_reuse = not (feed and converter and feed.status.thread_ids)  # It needs workers.
+        fed_by = feed.status if feed and converter else None
+        # Reuse needs workers, and adds nothing to a cache.
+        may_reuse = not fed_by or (not fed_by.thread_ids and fed_by.reads_cache is None)
         hot = {line: facts_of(line.file, line.line) for line in _hot_lines(lines)}
         source = replace(
             known,
@@ -285,7 +277,8 @@ class SourceProfile:
             hot_calls=tuple(facts.calls for facts in hot.values()),
             fixed_share=sum(line.share for line in hot if hot[line].is_fixed and may_reuse),
             may_draw=any(facts.may_draw for facts in hot.values()),
-            reuse=feed.status.reuse if feed and converter else None,
+            reuse=fed_by.reuse if fed_by else None,
+            fills_cache=bool(fed_by and fed_by.reads_cache is False),
             busy_s=busy_s,
             seen_fraction=seen_fraction,
             cpu_fraction=cpu_fraction,
