@@ -248,8 +248,9 @@ def test_a_generator_is_not_put_at_another_place_by_its_files(kernel, listing, r
     kernel.check("assert next(data)[0][0, 0] == 3")
     (tmp_path / "0").unlink()
     kernel.check(reason.replace("--off", "--fix\n%throughput --off"))
-    error = kernel.run("next(data)").error
-    assert tmp_path.name in error and "calls `listed(...)` again" in error
+    for _ in range(2):  # A generator that has raised would pass for empty the second time.
+        error = kernel.run("list(data)").error
+        assert tmp_path.name in error and "calls `listed(...)` again" in error
     kernel.check("del data")
 
 
@@ -275,6 +276,20 @@ def test_a_generator_that_was_read_from_is_not_promised_a_fix_with_no_edit(kerne
     kernel.check(SAME_LOAD.replace("0.03", "0.2"))
     cell = kernel.check("next(data := batches())\ntrain(data, 25)")
     assert "Give fit() a new one" in cell.text and "no edit" not in cell.text
+
+
+def test_a_fit_that_failed_at_its_start_is_sped_up_when_it_is_run_again(kernel, tmp_path):
+    kernel.check("%throughput --fix")
+    cell = kernel.run(f"""
+        def once_there(path):
+            os.stat(path)
+            yield from batches()
+
+        train(data := once_there({str(tmp_path / "late")!r}), 4)
+    """)
+    assert cell.error.startswith("FileNotFoundError")
+    (tmp_path / "late").touch()
+    kernel.check("assert train(data, 4) == ([0, 1, 2, 3], False); del data")
 
 
 def test_an_interrupted_fit_is_reported_and_the_next_goes_on(kernel):

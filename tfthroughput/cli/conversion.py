@@ -73,10 +73,14 @@ class Conversion:
         self._files: FilesRead | None = None  # Of the dataset that was closed last.
         self._state: dict[str, Any] = {}
         self._has_ended = False
+        self._stand_in_for(generator)
+        self._generator = generator
+
+    def _stand_in_for(self, old: Any) -> None:
         stand_in: Any = self._rest()
-        stand_in.__name__, stand_in.__qualname__ = generator.__name__, generator.__qualname__
-        rebinding.rebind(generator, stand_in)
-        self._generator, _by_stand_in[stand_in] = generator, self
+        stand_in.__name__, stand_in.__qualname__ = old.__name__, old.__qualname__
+        rebinding.rebind(old, stand_in)
+        self._stand_in, _by_stand_in[stand_in] = weakref.ref(stand_in), self
 
     def dataset(self, reuse: Reuse) -> Any:
         """Returns the dataset that has the generator's next batch."""
@@ -118,7 +122,11 @@ class Conversion:
     def _rest(self) -> Iterator[Any]:
         """Yields what the generator has left, as the script's own loops and `next` expect."""
         while not self._has_ended:
-            loader = self.dataset(self._reuse)._loader
+            try:
+                loader = self.dataset(self._reuse)._loader
+            except BaseException:  # That ends this stand-in, which would then pass for empty.
+                self._stand_in_for(self._stand_in())
+                raise
             epochs, cell = loader._epochs, _cell()
             iterator = loader._iterator(replace(epochs.reading(), peek_limit=0), None)
             while not epochs.is_closed:

@@ -7,6 +7,7 @@ the script's variables, attributes and containers get a stand-in that goes on fr
 import ctypes
 import gc
 import sys
+import traceback
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,10 +17,12 @@ from tfthroughput._util.usercode import is_own_file
 
 
 def _holders(value: Any) -> list[Any]:
-    """Returns what refers to a value, apart from the frames that are running."""
+    """Returns what refers to a value, apart from frames that run or that an error has ended."""
     gc.unfreeze()  # The collector does not list frozen objects.
-    running = set(map(id, _frames()))
-    return [holder for holder in gc.get_referrers(value) if id(holder) not in running]
+    # A notebook keeps the last error, such as an interrupt of `fit`, for its debugger.
+    ended = (frame for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)))
+    frames = {*map(id, _frames()), *map(id, ended)}
+    return [holder for holder in gc.get_referrers(value) if id(holder) not in frames]
 
 
 def _frames() -> Iterator[types.FrameType]:
