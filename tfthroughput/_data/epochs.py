@@ -20,9 +20,7 @@ from tfthroughput._data.revision import Reviser
 from tfthroughput._data.used_generators import note_used
 from tfthroughput._state import snapshot
 from tfthroughput._state.mirror import Mirror
-from tfthroughput._state.pickling import Uncopyable
 from tfthroughput._state.span import Span
-from tfthroughput._util.log import tolerating
 
 _ABANDONED_S, _LONGEST_LINGER_S = 1.0, 600.0
 _CLOSED = "This loader has been closed. Make a new one."
@@ -69,6 +67,7 @@ class Epochs:
         self._lock = threading.RLock()
         self._unread: Epoch | None = first
         self._unread_state = self._state_in_process()
+        pipeline.note_peek(first)
         self._stopped: Epoch | None = None  # The one that continuing iterators go on in.
         self._peeked: Mirror | None = None  # It has written what a peek changed.
         start = pipeline.options.start
@@ -148,6 +147,9 @@ class Epochs:
             epoch, self._stopped = self._stopped, None
         if place and not self._history.target:
             epoch = self._resumed(place, reading)
+        elif epoch and not epoch.position and self.pipeline.is_map_edited(epoch):
+            epoch.output.close()
+            epoch = self.pipeline.reopen(epoch.source.run, 0)
         self.has_stopped_early |= bool(epoch and epoch.position)
         return epoch and self.reviser.revised(epoch, is_between_epochs=True)
 
@@ -223,8 +225,7 @@ class Epochs:
         """Returns the fingerprint of an indexed source that runs here, if it can be read."""
         runner = self.pipeline.runner
         if runner.is_in_process and runner.source.kind == "indexed":
-            with tolerating("look at the source", Uncopyable):
-                return snapshot.survey(runner.source, "sample", reads_random=False).digest
+            return snapshot.fingerprint_here(runner.source, "sample")
         return None
 
     def _can_serve(self, epoch: Epoch, span: Span, position: int) -> bool:
@@ -303,6 +304,8 @@ class Epochs:
     def release(self, reader: Reader, epoch: Epoch, is_peek: bool, is_kept: bool) -> None:
         """Takes back an unfinished epoch. With `is_kept`, it has got a peek's elements back."""
         reading, run = reader.reading, epoch.source.run
+        if is_kept:
+            self.pipeline.note_peek(epoch)
         with self._lock:
             self._readers.pop(reader, None)
             is_aside = reading.is_probe or (not reading.continues and self.reading().continues)

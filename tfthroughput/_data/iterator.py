@@ -95,6 +95,7 @@ class LoaderIterator(Iterator[Any]):
                 self._epoch.mapped.is_peeked = self._keeps_peek
                 mapper.follow(self._epoch.mapped)
             output, position, block = self._epoch.output, self._epoch.position, None
+            output.pace.horizon = self._horizon(self._epoch)
             try:
                 if (block := output.take(timeout_s, most)) is None:
                     return None
@@ -113,6 +114,13 @@ class LoaderIterator(Iterator[Any]):
             if reuse := self._epochs.pipeline.reuse:
                 reuse.warn()
             return result
+
+    def _horizon(self, epoch: Epoch) -> int:
+        """Returns the position in a run at which Keras's epoch ends, if the run goes on past it."""
+        if not (steps := self.reading.steps) or epoch.source.run.span.stop is not None:
+            return sys.maxsize
+        end = -(-max(1, self.delivered) // steps) * steps  # It moves once the next has begun.
+        return epoch.output.get_state() + end - self.taken
 
     def _is_edited(self, is_thorough: bool = False) -> bool:
         """Says whether the user has changed the source, and some of this run is still to come."""

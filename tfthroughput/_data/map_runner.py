@@ -10,7 +10,6 @@ from tfthroughput._core import seeding
 from tfthroughput._core.activity import MapStatus
 from tfthroughput._core.elements import Block
 from tfthroughput._core.stage import Stage
-from tfthroughput._data.first_calls import FirstCalls
 from tfthroughput._data.options import Options, Seeds
 from tfthroughput._data.plan import serial_reason
 from tfthroughput._data.pools import Pools
@@ -60,7 +59,7 @@ class MapRunner:
         self.pools = Pools(options)
         self._latest: snapshot.Capture | None = None
         self._copies = weakref.WeakKeyDictionary[MapStage, tuple[list[int], Mirror]]()
-        self._first_calls = weakref.WeakKeyDictionary[MapStage, FirstCalls]()
+        self._states = weakref.WeakKeyDictionary[MapStage, bytes]()
         self._first_place: tuple[int, ...] | None = None
         self._renewals, self._has_said_late = Budget(_RENEWAL_SHARE, _RENEWAL_CREDIT_S), False
         self.is_in_process, self._tracks_scratch = options.workers == 0, False
@@ -94,22 +93,32 @@ class MapRunner:
     def stage(self, upstream: Stage, place: tuple[int, ...], seeds: Seeds) -> MapStage:
         """Returns the stage for the run that starts at `place`."""
         keys = [seeding.mix(s, "map_fn", *place, self._options.share) for s in seeds]
-        self._first_place = self._first_place or place  # Only that run is read ahead of its use.
-        calls = FirstCalls(self._function, self.pools.lock) if place == self._first_place else None
-        schedule, capture = self._copy(keys, calls)
+        schedule, capture = self._copy(*keys)
         stage = MapStage(upstream, schedule, capture.own if capture else None, self.pools.audit)
         if capture:
             self._copies[stage] = keys, Mirror(capture, Mirrors(), is_rewound=False)
-        if calls:
-            self._first_calls[stage] = calls
+        self._first_place = self._first_place or place  # Only that run is read ahead of its use.
+        if self.is_in_process and place == self._first_place and (state := self._state()):
+            self._states[stage] = state
         return stage
 
+    def _state(self) -> bytes | None:
+        return snapshot.fingerprint_here(Source("callable", self._function))
+
+    def note_rest(self, stage: MapStage) -> None:
+        """Call it after a peek. If the function has changed itself, no call can be made again."""
+        if stage in self._states and self._states[stage] != self._state():
+            del self._states[stage]
+
+    def is_outdated(self, stage: MapStage) -> bool:
+        """Says whether the function would now make other elements than a peek has left waiting."""
+        if not self.is_in_process:
+            return self.is_edited(stage, is_thorough=True)
+        return stage.is_peeked and stage in self._states and self._states[stage] != self._state()
+
     def is_edited(self, stage: MapStage, is_thorough: bool = False) -> bool:
-        """Says whether what the function reads has been changed since a stage began to use it."""
-        if self.is_in_process:
-            calls = self._first_calls.get(stage) if is_thorough else None
-            return bool(calls and calls.are_outdated())
-        copy = self._copies.get(stage)
+        """Says whether what the function reads has been changed since a stage's copy was made."""
+        copy = None if self.is_in_process else self._copies.get(stage)
         return bool(copy and copy[1].is_edited(is_thorough))
 
     def follow(self, stage: MapStage) -> None:
@@ -120,16 +129,14 @@ class MapRunner:
         if (edit := mirror.take_edit()) and not self._has_said_late:
             self._has_said_late = True
             notify(_LATE.format(edit.name))
-        schedule, capture = self._copy(keys)
+        schedule, capture = self._copy(*keys)
         stage.renew(schedule, capture.own if capture else None)
         if capture:
             self._copies[stage] = keys, Mirror(capture, Mirrors(), is_rewound=False)
         self._renewals.spend(_RENEWAL_S + 3 * (time.monotonic() - began_s))  # Workers load it too.
 
-    def _copy(
-        self, keys: list[int], calls: FirstCalls | None = None
-    ) -> tuple[Schedule, snapshot.Capture | None]:
-        (key, held_key), job, capture = keys, None, None
+    def _copy(self, key: int, held_key: int) -> tuple[Schedule, snapshot.Capture | None]:
+        job, capture = None, None
         try:
             if not self.is_in_process:
                 capture = snapshot.capture(
@@ -140,12 +147,9 @@ class MapRunner:
                 job = MapJob(capture.snapshot, key, reuse=reuse, held_key=held_key)
         except Uncopyable as error:
             self.stay_in_process(error.why, _CREATE_IT)
-        here = InProcessMapJob(self._function, calls.task if calls else lambda: self.pools.lock)
-        return functools.partial(self._schedule, job, here), capture
+        return functools.partial(self._schedule, job), capture
 
-    def _schedule(
-        self, job: MapJob | None, here: InProcessMapJob, changed: str | Refusal | None
-    ) -> Scheduler:
+    def _schedule(self, job: MapJob | None, changed: str | Refusal | None) -> Scheduler:
         pools, describe = self.pools, "element {} in `map_fn`".format
         if isinstance(changed, Refusal):
             self.stay_in_process(changed.why, changed.fix)
@@ -155,7 +159,7 @@ class MapRunner:
             what = "state of its own" if changed == "map_fn" else f"`{changed}`"
             self.stay_in_process(f"it changes {what}, which later calls may use", _PASS_IT)
         if job is None or changed:
-            return Scheduler(pools.threads, here, describe)
+            return Scheduler(pools.threads, InProcessMapJob(self._function, pools.lock), describe)
         pools.autotuner.begin(pools.workers.executor.cores())
         job = replace(job, tracks_scratch=self._tracks_scratch)
         return Scheduler(pools.workers, job, describe, pools.autotuner)

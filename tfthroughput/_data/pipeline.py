@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tfthroughput._core import activity, seeding
+from tfthroughput._core.pace import Pace
 from tfthroughput._core.stage import Stage
 from tfthroughput._data import stages
 from tfthroughput._data.cache_stages import CacheOrigin, CacheStages
@@ -56,7 +57,7 @@ class Pipeline:
     """What the epochs of one loader share: the source, the cache and the workers."""
 
     def __init__(self, source: Source, options: Options) -> None:
-        self.options, self.elements = options, 0
+        self.options, self.elements, self._pace = options, 0, Pace()
         if options.cache and source.function and never_ends(source.function):
             raise ValueError(
                 "`cache` keeps one whole epoch, and this generator never ends. Leave out `cache`: "
@@ -119,8 +120,13 @@ class Pipeline:
         self.options = self.runner.options = replace(self.options, seeds=seeds)
 
     def is_map_edited(self, epoch: Epoch) -> bool:
-        """Says whether `map_fn` would now do otherwise than the epoch's copy of it does."""
-        return bool(self.mapper and epoch.mapped and self.mapper.is_edited(epoch.mapped, True))
+        """Says whether `map_fn` would now do otherwise than it has for the epoch's start."""
+        return bool(self.mapper and epoch.mapped and self.mapper.is_outdated(epoch.mapped))
+
+    def note_peek(self, epoch: Epoch) -> None:
+        """Call it when the start of an epoch has been read, and is kept for a later reader."""
+        if self.mapper and epoch.mapped:
+            self.mapper.note_rest(epoch.mapped)
 
     def source_position(self, epoch: Epoch, undelivered: int = 0) -> int:
         """Returns the run's elements in the batches that have been taken, but for the last few."""
@@ -167,9 +173,20 @@ class Pipeline:
             stage = stages.EvenStage(stage, lambda: self.steps_for(source.total))
         offset = (span.first + run.lead) // self.batch_size
         end = self.length if span.stop is None else span.stop // self.batch_size
-        output = PrefetchStage(stage, end and end - offset, bool(span.first or run.lead))
+        self._pace = pace = Pace(self._pace.rate)
+        output = PrefetchStage(stage, end and end - offset, bool(span.first or run.lead), pace)
+        shuffled = options.shuffle_buffer or 0
+        source.status.block_count = lambda: self._at_once(output, source.position - shuffled, 1)
+        if mapped:  # A task costs more to check than a block does to send.
+            mapped.task_count = lambda: self._at_once(output, mapped.position, 3)
         output.is_on_demand = lambda: self._is_on_demand(run, mapped)
         return Epoch(run.epoch, offset, source, output, mapped, replay is not None)
+
+    def _at_once(self, output: PrefetchStage, position: int, blocks: int) -> int:
+        """Returns the elements in that many blocks, or more for a stage that is far behind."""
+        batch = position // self.batch_size
+        behind = (output.get_state() - batch) // 4
+        return max(output.pace.batches(batch, blocks), behind) * self.batch_size
 
     def _is_on_demand(self, run: Run, mapped: MapStage | None) -> bool:
         if self.mapper and mapped:

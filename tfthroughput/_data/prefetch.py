@@ -3,16 +3,15 @@
 import collections
 import itertools
 import threading
-import time
 from collections.abc import Callable
 
 from tfthroughput._core.elements import Block, join
+from tfthroughput._core.pace import Pace
 from tfthroughput._core.stage import Stage
 from tfthroughput._exec.scheduler import HEARTBEAT_S
 from tfthroughput._util.usercode import is_own_file
 
 _SMALL_COUNT, _SMALL_BYTES = 16, 1 << 20
-_QUICK_COUNT, _QUICK_S = 64, 0.005  # A consumer is quick if it takes that many at that pace.
 _CLOSE_S = 1.5
 USED_UP = (
     "The source gave no data in this epoch: it has been used up and cannot be started again. Pass "
@@ -35,16 +34,17 @@ class PrefetchStage(Stage):
         length: The epoch's length, if that is known. Its last element is held back until upstream
             has ended, so that delivering it can finish the epoch.
         may_be_empty: Whether an earlier stage has given the start of the epoch.
+        pace: Is told of all that is taken.
 
     Attributes:
-        size: How many blocks to hold. Small ones are held in larger numbers, and joined, if they
-            come in runs or the consumer is quick.
+        size: How many blocks to hold. Small ones are held in larger numbers, and joined, if the
+            consumer is quick.
         is_on_demand: Says whether `take` itself is to read, with no thread.
         waiting: The blocks that have been read and not taken.
         ending: The `StopIteration` or the error that follows them.
     """
 
-    def __init__(self, upstream: Stage, length: int | None, may_be_empty: bool) -> None:
+    def __init__(self, upstream: Stage, length: int | None, may_be_empty: bool, pace: Pace) -> None:
         super().__init__(upstream)
         self.length, self.size, self._may_be_empty = length, 1, may_be_empty
         self.is_on_demand: Callable[[], bool] = lambda: False
@@ -52,8 +52,7 @@ class PrefetchStage(Stage):
         self.ending: Exception | None = None
         self._last: list[Block] = []
         self._changed = threading.Condition()
-        self._is_closed = self._is_quick = False
-        self._timed_from = 0, time.monotonic()
+        self._is_closed, self.pace = False, pace
         self._thread = threading.Thread(target=self._run, name="tfthroughput", daemon=True)
 
     def __next__(self) -> Block | None:
@@ -86,7 +85,9 @@ class PrefetchStage(Stage):
     def _has_room(self) -> bool:
         if self._is_closed or len(self.waiting) < self.size:
             return True
-        is_few = len(self.waiting) < _SMALL_COUNT and (self._is_quick or self.waiting[-1].count > 1)
+        count = sum(block.count for block in self.waiting)
+        wanted = self.pace.batches(self.position + count, blocks=4)
+        is_few = len(self.waiting) < _SMALL_COUNT and count < wanted
         return is_few and sum(block.nbytes for block in self.waiting) < _SMALL_BYTES
 
     def _run(self) -> None:
@@ -128,23 +129,17 @@ class PrefetchStage(Stage):
                 assert self.ending
                 # The `StopIteration` that is kept must not come to hold the caller's frames.
                 raise StopIteration if isinstance(self.ending, StopIteration) else self.ending
-            blocks = [self.waiting.popleft()]
-            while most > blocks[0].count and self.waiting and self._fits(blocks[0]):
+            blocks, most = [self.waiting.popleft()], min(most, self.pace.batches(self.position))
+            while self.waiting and sum(b.count for b in blocks) < most and self._fits(blocks[0]):
                 blocks.append(self.waiting.popleft())
             block = join(blocks)
             if block.count > most:
                 self.waiting.appendleft(block.part(slice(most, None)))
                 block = block.part(slice(most))
             self.position += block.count
-            self._time_consumer()
+            self.pace.note_taken(block.count)
             self._changed.notify_all()
         return block
-
-    def _time_consumer(self) -> None:
-        position, since = self._timed_from
-        if (count := self.position - position) >= _QUICK_COUNT:
-            self._timed_from = self.position, time.monotonic()
-            self._is_quick = self._timed_from[1] - since < count * _QUICK_S
 
     def discard_until(self, position: int) -> None:
         """Like `set_state`, for a stage that has been read: what comes before is dropped."""

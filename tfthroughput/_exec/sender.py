@@ -31,6 +31,8 @@ class Chunk:
 class ElementSender:
     """Sends small elements that come quickly together, as a list of blocks.
 
+    A task's work is the most elements that one result is to have.
+
     Args:
         channel: The worker's channel.
         singly: How many of the first elements to send at once, whatever their size.
@@ -46,9 +48,9 @@ class ElementSender:
         self._tasks: collections.deque[Task] = collections.deque()
         self._stacker = Stacker()
         self._held: list[Block] = []  # Those that ended because the next element had another shape.
-        self._held_bytes = self._held_count = 0
+        self._held_bytes = self._unsent = 0
         self._lock = threading.Lock()
-        self._sent_at, self._position = 0.0, 0
+        self._sent_at, self._position, self._most = 0.0, 0, 1
         self.on_message: Callable[[Any], None] = lambda message: None
         self.before_send: Callable[[], None] = lambda: None
         channel.on_tick = self._send_held
@@ -57,6 +59,7 @@ class ElementSender:
         message = self._channel.receive(timeout_s)
         if isinstance(message, Task):
             self._tasks.append(message)
+            self._most = message.work
         elif message is not None:
             self.on_message(message)
 
@@ -74,7 +77,9 @@ class ElementSender:
             blocks = self._stacker.add(element)
             self._position = position
             self._singly -= 1
-            if self._singly >= 0 or time.perf_counter() - self._sent_at > _HOLD_S:
+            self._unsent += 1
+            is_due = self._singly >= 0 or self._unsent >= self._most
+            if is_due or time.perf_counter() - self._sent_at > _HOLD_S:
                 blocks += self._stacker.flush()
             elif not blocks or self._holds(blocks):
                 return False
@@ -85,8 +90,7 @@ class ElementSender:
         """Keeps blocks for later, unless they fill a result. A large one is the source's own."""
         size = sum(block.nbytes for block in blocks)
         self._held_bytes += size
-        self._held_count += sum(block.count for block in blocks)
-        is_full = self._held_bytes >= Stacker.BLOCK_BYTES or self._held_count >= Stacker.BLOCK_COUNT
+        is_full = self._held_bytes >= Stacker.BLOCK_BYTES or self._unsent >= Stacker.BLOCK_COUNT
         if is_full or size > Stacker.SMALL_BYTES:
             return False
         self._held += blocks
@@ -111,7 +115,8 @@ class ElementSender:
 
     def _send(self, blocks: list[Block]) -> None:
         self.before_send()
-        blocks, self._held, self._held_bytes, self._held_count = self._held + blocks, [], 0, 0
+        blocks, self._held, self._held_bytes = self._held + blocks, [], 0
+        self._unsent = len(self._stacker)
         if blocks:
             self.wait_for_room()
             task, start = self._tasks.popleft(), time.perf_counter()

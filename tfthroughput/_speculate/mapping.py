@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,16 +100,16 @@ class MapJob(SourceJob):
 
 @dataclass(frozen=True)
 class InProcessMapJob(Job):
-    """Calls the user's own function, unseeded. Each task runs inside `alone()`."""
+    """Calls the user's own function, unseeded, one call at a time."""
 
     function: Callable[..., Any]
-    alone: Callable[[], AbstractContextManager[Any]]
+    lock: "threading.RLock"
 
     def open(self, channel: Channel) -> Callable[[Task], Result]:
         do = guarded(channel, lambda task: _mapped(self.function, task.number, task.work), {})
 
         def do_alone(task: Task) -> Result:
-            with self.alone():
+            with self.lock:
                 return do(task)
 
         return do_alone
@@ -124,6 +125,7 @@ class MapStage(Stage):
 
     Attributes:
         has_failed: Whether the function has raised an error in a worker.
+        task_count: Says how many elements one task may now have.
         is_peeked: Whether what is read now will be kept for a later reader. The user's own function
             then does not run ahead, so that it is at rest if the user changes it in between.
     """
@@ -147,6 +149,7 @@ class MapStage(Stage):
         self._may_set_up: bool | None = None  # Only if the first call has.
         self._newer: list[tuple[Schedule, Loaded | None]] = []
         self.has_failed, self.is_peeked = False, True
+        self.task_count: Callable[[], int] = lambda: sys.maxsize
 
     def take_first_input(self) -> Block | None:
         """The block that the epoch's first task was given, once."""
@@ -217,7 +220,8 @@ class MapStage(Stage):
 
     def _gathered(self) -> tuple[list[Block], bool]:
         """Returns a task's elements, and whether upstream had no more, or was slow to give them."""
-        blocks, room, deadline = [], self._task_size, time.monotonic() + _DRY_S
+        blocks, room = [], min(self._task_size, self.task_count())
+        deadline = time.monotonic() + _DRY_S
         while room > 0:
             try:
                 rest = self._rest or next(self.upstream)

@@ -10,6 +10,7 @@ from typing import Any
 
 from tfthroughput._core.elements import Block
 from tfthroughput._core.shared_memory import address_of
+from tfthroughput._core.stacker import Stacker
 from tfthroughput._core.stage import Blocks, Stage
 from tfthroughput._exec.autotuner import Autotuner
 from tfthroughput._exec.errors import error_of
@@ -43,6 +44,7 @@ class EpochStatus:
         journal: What the source has changed in itself.
         definitions: The user's classes that workers know by position.
         reads_ahead: Whether the source may run further than has been asked for.
+        block_count: Says how many small elements may now travel together.
         is_clean: Whether workers' results were used, and none was rejected.
         scratch: What has been learnt about scratch attributes, as in `Limits`.
         hidden: Why only the user's own objects can run later epochs, if that has been found.
@@ -58,6 +60,7 @@ class EpochStatus:
     journal: collections.deque[Entry] = field(default_factory=collections.deque)
     definitions: list[Any] = field(default_factory=list)
     reads_ahead: bool = True
+    block_count: Callable[[], int] = lambda: Stacker.BLOCK_COUNT
     has_drawn: bool = False
     is_clean: bool = False
     scratch: str = "unknown"
@@ -130,7 +133,7 @@ class StreamStage(Stage):
             while self._leader.has_room(len(self._ready) - self._extra_room()) and (
                 self._status.reads_ahead or not (self._ready or self._leader.tasks)
             ):
-                self._leader.submit(next(self._read_numbers))
+                self._leader.submit(next(self._read_numbers), lambda _: self._status.block_count())
             while self._status.late_edits and self._has_caught_up:
                 self._steer(self._status.late_edits.popleft())
             others = [self._iterations] if self._iterations else []

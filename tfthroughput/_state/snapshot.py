@@ -23,6 +23,7 @@ from tfthroughput._core.shared_memory import Address, Segment, attach
 from tfthroughput._rewrite.text import CodeKey, patched
 from tfthroughput._state import handles, large, memos, pickling, settings
 from tfthroughput._state.code import MISSING, Slot
+from tfthroughput._state.kinds import is_trainable
 from tfthroughput._state.pickling import SourcePickler, Uncopyable, is_at_home
 from tfthroughput._state.settings import Settings
 from tfthroughput._state.source import Source
@@ -121,6 +122,19 @@ def survey(source: Source, depth: str = "all", **options: Any) -> Walk:
         return walk
     except Uncheckable as error:
         raise Uncopyable(str(error)) from None
+
+
+def fingerprint_here(source: Source, depth: str = "all") -> bytes | None:
+    """Returns the digest of code that runs in this process, if its state can be read.
+
+    It leaves out random state. It adds a framework's variables, which a walk does not read.
+    """
+    with tolerating("look at what runs in this process", Uncopyable):
+        walk = survey(source, depth, reads_random=False)
+        variables = [v for v in walk.objects if is_trainable(v) and hasattr(v, "assign")]
+        values = (variable.numpy() for variable in variables)
+        return walk.digest + Walk({"": list(values)}, depth=depth).digest
+    return None
 
 
 def _share(segments: list[Segment], array: np.ndarray) -> Any:
