@@ -129,7 +129,8 @@ def fingerprint_here(source: Source, depth: str = "all") -> bytes | None:
 
     It leaves out random state. It adds a framework's variables, which a walk does not read.
     """
-    with tolerating("look at what runs in this process", Uncopyable):
+    # On JAX, `fit` empties the model's variables while it trains, and reading one then raises.
+    with tolerating("look at what runs in this process", Exception):
         walk = survey(source, depth, reads_random=False)
         variables = [v for v in walk.objects if is_trainable(v) and hasattr(v, "assign")]
         values = (variable.numpy() for variable in variables)
