@@ -17,7 +17,7 @@ SHOWN = {
         "<svg",
         "notebook cell",
         "image = ",
-        "rewritten",
+        "iterations are spread over",
         "Reuse hit rate",
         "x as fast as",
         "Wrote ",

@@ -3,6 +3,7 @@
 Lines are found by sampling, so each loop runs until its finding appears, however slow the machine.
 """
 
+import gc
 import itertools
 import time
 
@@ -112,9 +113,16 @@ def fit_until(code, data, *callbacks):
         if code in problems(report := monitor.report):
             seen.append(report)
             trained.stop_training = True
+            # Keras then leaves its iterator to the collector. If that runs on the thread that
+            # reads ahead, the thread waits for itself, and stays in the generator for good.
+            gc.disable()
 
     checker = keras.callbacks.LambdaCallback(on_train_batch_begin=check)
-    trained.fit(data, steps_per_epoch=300, callbacks=[*callbacks, checker, monitor], verbose=0)
+    try:
+        trained.fit(data, steps_per_epoch=300, callbacks=[*callbacks, checker, monitor], verbose=0)
+        gc.collect()
+    finally:
+        gc.enable()
     assert seen, monitor.report
     return seen[0]
 
