@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import types
 
 import keras
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 from tests.converter.test_keras import Noting, model
 from tfthroughput import Loader, to_tf_dataset
+from tfthroughput._core import pace
 
 pytestmark = pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
 MOST_LATE = 30
@@ -79,3 +81,18 @@ def test_a_variable_that_is_set_after_wrapping_shows_at_once():
     indexed = to_tf_dataset(Rows())
     offset.assign(100)
     assert list(map(int, mapped)) == list(map(int, indexed)) == list(range(100, 109))
+
+
+def test_blocks_shrink_as_soon_as_a_quick_consumer_slows_down(monkeypatch):
+    now_s = 1.0
+    monkeypatch.setattr(pace, "time", types.SimpleNamespace(perf_counter=lambda: now_s))
+    timed = pace.Pace()
+    for _ in range(20_000):
+        now_s += 1e-5
+        timed.note_taken(1)
+    assert timed.batches(0) > 100
+    assert pace.Pace(timed.rate).batches(0) <= 16
+    for _ in range(60):
+        now_s += 0.01
+        timed.note_taken(1)
+    assert timed.batches(0) == 1

@@ -5,7 +5,8 @@ import time
 
 _BLOCK_S = 0.008  # About ten times what it costs to bring a block into TensorFlow.
 _FEWEST_TIMED, _BLOCKS_TIMED, _MOST_GROWTH = 16, 8, 4
-_BLOCKS_ON_THEIR_WAY = 4
+_LONGEST_TIMED_S = 0.25  # So that a consumer which has slowed down is soon seen to have.
+_BLOCKS_ON_THEIR_WAY, _LARGEST_FIRST_BLOCK = 4, 16
 
 
 class Pace:
@@ -14,6 +15,9 @@ class Pace:
     Every buffer on the way holds a few blocks, and what it holds cannot show a change that the user
     makes. Large blocks would put a slow consumer of small batches whole epochs behind.
 
+    Args:
+        rate: That of the last epoch, whose consumer may have been another.
+
     Attributes:
         rate: Batches a second; 0 until that is known.
         horizon: The position at which Keras next calls its callbacks for the end of an epoch. They
@@ -21,7 +25,7 @@ class Pace:
     """
 
     def __init__(self, rate: float = 0.0) -> None:
-        self.rate, self.horizon = rate, sys.maxsize
+        self.rate, self.horizon = min(rate, _LARGEST_FIRST_BLOCK / _BLOCK_S), sys.maxsize
         self._taken, self._since = 0, 0.0
 
     def batches(self, position: int, blocks: int = 1) -> int:
@@ -32,7 +36,8 @@ class Pace:
     def note_taken(self, count: int) -> None:
         now, size = time.perf_counter(), max(1.0, self.rate * _BLOCK_S)
         self._taken, self._since = self._taken + count, self._since or now
-        if self._taken >= max(_FEWEST_TIMED, _BLOCKS_TIMED * size):
+        is_enough = self._taken >= max(_FEWEST_TIMED, _BLOCKS_TIMED * size)
+        if is_enough or now - self._since > _LONGEST_TIMED_S:
             # A buffer further on that fills up looks like a quick consumer.
             most = _MOST_GROWTH * size / _BLOCK_S
             self.rate = min(self._taken / max(now - self._since, 1e-9), most)
