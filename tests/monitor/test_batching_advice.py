@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from benchmarks.monitor_workloads import keras
 from tfthroughput import tune, watch
+from tfthroughput._monitor import activities
 from tfthroughput._monitor.frameworks import read_setup
 
 TABLE = np.arange(40_000, dtype="float32").reshape(-1, 40)
@@ -74,7 +76,15 @@ def test_a_filter_that_drops_most_rows_is_told_to_test_batches():
     advice_on(rare.batch(16), "tf.boolean_mask")
 
 
-def test_a_source_of_small_tensorflow_calls_is_told_to_use_numpy():
+@pytest.mark.parametrize("delays_s", [[0], [0, 0.008, 0.008, 0.008]], ids=["idle", "busy"])
+def test_a_source_of_small_tensorflow_calls_is_told_to_use_numpy(monkeypatch, delays_s):
+    """On a busy machine, most of the sampler's sleeps end late."""
+    delays = itertools.cycle(delays_s)
+    clock = SimpleNamespace(
+        perf_counter=time.perf_counter, sleep=lambda seconds: time.sleep(seconds + next(delays))
+    )
+    monkeypatch.setattr(activities, "time", clock)
+
     def batches():
         while True:
             yield [tf.pad(tf.constant([1, 2]), [[0, 3]]) for _ in range(200)]

@@ -6,7 +6,7 @@ import itertools
 import re
 import time
 from collections.abc import Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from tfthroughput._diagnosis.measurements import Activity
@@ -119,20 +119,32 @@ def _inside_framework(line: tuple[str, int], stack: Sequence[FrameType]) -> Doin
     return Doing(line, Activity.EAGER if is_eager else Activity.MODEL, call, framework)
 
 
-def past_a_brief_kernel(frames: list[FrameType], thread: int) -> list[FrameType]:
-    """Returns a stack without its eager operation, if that turns out to end at once.
+class BriefKernels:
+    """Finds the eager operations that end at once, and so take less time than starting them does.
 
     A sampler is handed the GIL when an operation starts. So among brief operations it would always
     find one running, and never the Python between them that takes the time.
     """
-    parts = [_classify(frame.f_code.co_filename).part for frame in frames]
-    if parts[:1] != ["kernel"] or "function" in parts:
-        return frames
-    began = time.perf_counter()
-    time.sleep(_BRIEF_S)
-    if stacks.is_on_stack(frames[0], thread) or time.perf_counter() - began > 8 * _BRIEF_S:
-        return frames
-    return frames[next(n for n, part in enumerate(parts) if part != "kernel") :]
+
+    def __init__(self) -> None:
+        self._is_brief: dict[tuple[CodeType, ...], bool] = {}
+
+    def past(self, frames: list[FrameType], thread: int) -> list[FrameType]:
+        """Returns a thread's stack without its eager operation, if that is a brief one."""
+        parts = [_classify(frame.f_code.co_filename).part for frame in frames]
+        if parts[:1] != ["kernel"] or "function" in parts:
+            return frames
+        callers, began = tuple(frame.f_code for frame in frames), time.perf_counter()
+        time.sleep(_BRIEF_S)
+        # After a late wake-up, an operation that has ended may have been of any length. What was
+        # last seen of the same call then stands.
+        if stacks.is_on_stack(frames[0], thread):
+            self._is_brief[callers] = False
+        elif time.perf_counter() - began <= 8 * _BRIEF_S:
+            self._is_brief[callers] = True
+        if not self._is_brief.get(callers):
+            return frames
+        return frames[next(n for n, part in enumerate(parts) if part != "kernel") :]
 
 
 def read_source_activity(frames: Sequence[FrameType]) -> Doing | None:

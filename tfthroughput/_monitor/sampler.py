@@ -11,7 +11,7 @@ import psutil
 
 from tfthroughput._diagnosis import words
 from tfthroughput._monitor import gil
-from tfthroughput._monitor.activities import past_a_brief_kernel
+from tfthroughput._monitor.activities import BriefKernels
 from tfthroughput._monitor.body_profile import follows_the_step
 from tfthroughput._monitor.clock import COMPUTE, OVERHEAD, WAIT
 from tfthroughput._monitor.loop import Loop
@@ -61,6 +61,7 @@ class Sampler:
         self.anchored = True
         self._trainer, self._anchor, self._stop = trainer, anchor, stop
         self._stacks = Stacks(Loop.wait_for.__code__)
+        self._kernels = BriefKernels()
         self._memory = _Memory()
         self._hurry = gil.Hurry()
         self._random = random.Random()  # The user's streams must not be drawn from.
@@ -108,13 +109,13 @@ class Sampler:
             )
             # Under `fit`, the user's lines on this thread are those of callbacks.
             is_own = loop.has_body or phase not in (WAIT, COMPUTE, OVERHEAD)
-            body = past_a_brief_kernel(look.body, self._trainer) if is_own else []
+            body = self._kernels.past(look.body, self._trainer) if is_own else []
             seen = (
                 zip(look.sources, look.sightings, strict=True)
                 if exact and not look.is_shared
                 else ()
             )
-            sources = [past_a_brief_kernel(frames, one.thread) for frames, one in seen]
+            sources = [self._kernels.past(frames, one.thread) for frames, one in seen]
             loop.memory_bytes = self._memory.read()
         finally:
             self._hurry.hold(False)
