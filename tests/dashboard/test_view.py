@@ -291,7 +291,7 @@ def test_the_stages_are_a_row_with_the_limiting_one_marked(tab, logs):
     )
     expect(frame.locator(".limiting b").first).to_have_text(MARKUP)
     expect(frame.locator("p.workers")).to_have_text(
-        "to_tf_dataset: rewritten4 workers, busy 50% of the time. Reuse hit rate 93%."
+        "to_tf_dataset: split by iteration4 workers, busy 50% of the time. Reuse hit rate 93%."
     )
     assert frame.locator("img").count() == 0
 

@@ -2,6 +2,13 @@
 
 import { bar, element, number, percent } from "./dom.js";
 
+const STRATEGIES = new Map([
+  ["rewritten", "split by iteration"],
+  ["indexed", "split by item"],
+  ["sharded", "split by shard"],
+  ["mapped", "only the mapped function"],
+]);
+
 const isKnown = Number.isFinite;
 const workers = (count) => `${count} worker${count === 1 ? "" : "s"}`;
 
@@ -36,5 +43,6 @@ function model({ step_ms: ms, compute_fraction: share }) {
 
 function converted({ strategy, workers: count, busy_fraction: busy }) {
   const load = busy == null ? "" : `, busy ${percent(busy)} of the time`;
-  return [element("span.code", `to_tf_dataset: ${strategy}`), `${workers(count)}${load}.`];
+  const how = STRATEGIES.get(strategy) ?? strategy;
+  return [element("span.code", `to_tf_dataset: ${how}`), `${workers(count)}${load}.`];
 }
