@@ -6,7 +6,7 @@ import time
 _BLOCK_S = 0.008  # About ten times what it costs to bring a block into TensorFlow.
 _FEWEST_TIMED, _BLOCKS_TIMED, _MOST_GROWTH = 16, 8, 4
 _LONGEST_TIMED_S = 0.25  # So that a consumer which has slowed down is soon seen to have.
-_BLOCKS_ON_THEIR_WAY, _LARGEST_FIRST_BLOCK = 4, 16
+BLOCKS_ON_THEIR_WAY, _LARGEST_FIRST_BLOCK = 4, 16
 
 
 class Pace:
@@ -30,7 +30,7 @@ class Pace:
 
     def batches(self, position: int, blocks: int = 1) -> int:
         """Returns how many batches from a position on make that many blocks: at least one."""
-        to_horizon = (self.horizon - position) // _BLOCKS_ON_THEIR_WAY
+        to_horizon = (self.horizon - position) // BLOCKS_ON_THEIR_WAY
         return max(1, min(int(self.rate * _BLOCK_S * blocks), to_horizon))
 
     def note_taken(self, count: int) -> None:

@@ -147,9 +147,8 @@ class Epochs:
             epoch, self._stopped = self._stopped, None
         if place and not self._history.target:
             epoch = self._resumed(place, reading)
-        elif epoch and not epoch.position and self.pipeline.is_map_edited(epoch):
-            epoch.output.close()
-            epoch = self.pipeline.reopen(epoch.source.run, 0)
+        elif epoch and not epoch.position:
+            epoch = self.pipeline.with_current_map(epoch)
         self.has_stopped_early |= bool(epoch and epoch.position)
         return epoch and self.reviser.revised(epoch, is_between_epochs=True)
 
@@ -201,9 +200,7 @@ class Epochs:
             self._repeat_abandoned(*target.abandoned.popleft(), reading)
         span = pipeline.span(number, reading)
         if epoch and self._can_serve(epoch, span, position):
-            if pipeline.is_map_edited(epoch):  # The run keeps what cannot be read again.
-                epoch.output.close()
-                return pipeline.reopen(epoch.source.run, position)
+            epoch = pipeline.with_current_map(epoch, position)
             epoch.output.discard_until(position)
             return epoch
         if epoch:

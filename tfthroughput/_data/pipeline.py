@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tfthroughput._core import activity, seeding
-from tfthroughput._core.pace import Pace
+from tfthroughput._core.pace import BLOCKS_ON_THEIR_WAY, Pace
 from tfthroughput._core.stage import Stage
 from tfthroughput._data import stages
 from tfthroughput._data.cache_stages import CacheOrigin, CacheStages
@@ -119,9 +119,12 @@ class Pipeline:
             self.cache.resume_with(cache_origin, has_other_seeds=seeds != self.options.seeds)
         self.options = self.runner.options = replace(self.options, seeds=seeds)
 
-    def is_map_edited(self, epoch: Epoch) -> bool:
-        """Says whether `map_fn` would now do otherwise than it has for the epoch's start."""
-        return bool(self.mapper and epoch.mapped and self.mapper.is_outdated(epoch.mapped))
+    def with_current_map(self, epoch: Epoch, position: int = 0) -> Epoch:
+        """Returns an unread epoch, mapped anew if `map_fn` has changed since it was read ahead."""
+        if not (self.mapper and epoch.mapped and self.mapper.is_outdated(epoch.mapped)):
+            return epoch
+        epoch.output.close()  # The run keeps what cannot be read again.
+        return self.reopen(epoch.source.run, position)
 
     def note_peek(self, epoch: Epoch) -> None:
         """Call it when the start of an epoch has been read, and is kept for a later reader."""
@@ -185,7 +188,7 @@ class Pipeline:
     def _at_once(self, output: PrefetchStage, position: int, blocks: int) -> int:
         """Returns the elements in that many blocks, or more for a stage that is far behind."""
         batch = position // self.batch_size
-        behind = (output.get_state() - batch) // 4
+        behind = (output.get_state() - batch) // BLOCKS_ON_THEIR_WAY
         return max(output.pace.batches(batch, blocks), behind) * self.batch_size
 
     def _is_on_demand(self, run: Run, mapped: MapStage | None) -> bool:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from tfthroughput._core.elements import Block, join
-from tfthroughput._core.pace import Pace
+from tfthroughput._core.pace import BLOCKS_ON_THEIR_WAY, Pace
 from tfthroughput._core.stage import Stage
 from tfthroughput._exec.scheduler import HEARTBEAT_S
 from tfthroughput._util.usercode import is_own_file
@@ -86,7 +86,7 @@ class PrefetchStage(Stage):
         if self._is_closed or len(self.waiting) < self.size:
             return True
         count = sum(block.count for block in self.waiting)
-        wanted = self.pace.batches(self.position + count, blocks=4)
+        wanted = self.pace.batches(self.position + count, BLOCKS_ON_THEIR_WAY)
         is_few = len(self.waiting) < _SMALL_COUNT and count < wanted
         return is_few and sum(block.nbytes for block in self.waiting) < _SMALL_BYTES
 

@@ -184,11 +184,10 @@ def feeding_advice(run: Measurements, limits: Thresholds, what: str = "") -> Adv
 
 def minor_wait_advice(run: Measurements, limits: Thresholds) -> Advice:
     """The next step for a compute-bound run that still waits a little for its data."""
-    model = "The loop's body" if run.mode == "watch" else "The model"
     share, advice = run.times.share(run.times.wait_s), feeding_advice(run, limits)
     return Advice(
-        f"{model} is the limit: removing the wait for data would save {share:.0%} of a step at "
-        f"most. As for that wait: {advice.text}",
+        f"{run.consumer} is the limit: removing the wait for data would save {share:.0%} of a step "
+        f"at most. As for that wait: {advice.text}",
         advice.step_s,
     )
 

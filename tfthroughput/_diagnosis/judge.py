@@ -87,8 +87,7 @@ def _verdict(run: Measurements, problems: Problems, limits: Thresholds) -> str:
 def _summary(run: Measurements, verdict: str, problems: Problems, limits: Thresholds) -> str:
     times = run.times
     step = words.duration(times.per_step(times.total_s))
-    model = "The loop's body" if run.mode == "watch" else "The model"
-    needs = f"{model} needs {words.duration(times.per_step(times.compute_s))}."
+    needs = f"{run.consumer} needs {words.duration(times.per_step(times.compute_s))}."
     if verdict == "too-short" and _is_brief_call(run):
         length = words.duration(times.total_s + run.warmup_s)
         return f"{run.mode}() took {length} for {words.counted(run.steps, 'step')}."
@@ -116,11 +115,11 @@ def _summary(run: Measurements, verdict: str, problems: Problems, limits: Thresh
             what, share = "compiling", max(share, loop_body.tracing_share(run))
         return f"Overhead-bound: {share:.0%} of each {step} step is spent {what}."
     share = times.share(times.compute_s)
-    summary = f"Compute-bound: {model.lower()} takes {share:.0%} of each {step} step."
+    summary = f"Compute-bound: {run.consumer.lower()} takes {share:.0%} of each {step} step."
     if problems or _waits(run, limits.minor_share, limits):
         return summary
     where = " on this host" if run.setup.hosts > 1 else ""
-    return f"{summary} Nothing is wrong{where} outside {model.lower()}."
+    return f"{summary} Nothing is wrong{where} outside {run.consumer.lower()}."
 
 
 def _next_step(run: Measurements, verdict: str, problems: Problems, limits: Thresholds) -> Advice:

@@ -413,6 +413,11 @@ class Measurements:
             return []
         return [card for card in self.gpus if card.in_use is not False]
 
+    @property
+    def consumer(self) -> str:
+        """What takes the batches, as the subject of a sentence."""
+        return "The loop's body" if self.mode == "watch" else "The model"
+
     def waits(self, share: float, noise_s: float) -> bool:
         """Whether data wait is at least `share` of a step, and more than noise."""
         times = self.times
