@@ -4,7 +4,6 @@ Both processes number the source's objects alike, so a patch refers to those by 
 only what is new. New objects get numbers too, and later changes to them are made in place.
 """
 
-import collections
 import contextlib
 import functools
 import io
@@ -103,13 +102,6 @@ class _Pickler(SourcePickler):
         return self._number_of(value)
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, watched.WatchedList):
-            return list, (), None, iter(value)
-        if isinstance(value, watched.WatchedDefaultDict):
-            items = iter(value.items())
-            return collections.defaultdict, (value.default_factory,), None, None, items
-        if isinstance(value, watched.WatchedDict):
-            return dict, (), None, None, iter(value.items())
         is_shared = any(value is generator for generator in seeding.SHARED)
         if not is_shared and (carried := seeding.reduce_carried(value)):
             return carried

@@ -17,6 +17,7 @@ from typing import Any
 
 from tfthroughput._state import large, tables, watched
 from tfthroughput._state.code import MISSING, is_heap_type, is_plain
+from tfthroughput._state.plain_type import StandIn
 
 Path = tuple[Any, ...]  # An attribute's name, and then keys. The empty path is the whole object.
 Place = tuple[int, Path]  # The number stands for an object.
@@ -253,13 +254,14 @@ class Tracker:
         return Accesses(list(self._reads), scratch, values)
 
 
-class _LoggedDict(dict):
+class _LoggedDict(StandIn, dict):
     """Stands in for a tracked object's dict during one payload."""
 
     def __init__(self, original: dict[Any, Any], tracker: Tracker, owner: int, path: Path) -> None:
         super().__init__(original)
         self._tracker, self._owner, self._path = tracker, owner, path
         self.default_factory = getattr(original, "default_factory", None)
+        self.plain = type(original)
 
     def _path_to(self, key: Any) -> Path:
         return (*self._path, key) if type(key) in large.ATOMS else self._path
@@ -293,7 +295,8 @@ class _LoggedDict(dict):
             self[key] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (list(self.items()),)
+        factory = () if self.plain is dict else (self.default_factory,)
+        return self.plain, (*factory, list(self.items()))
 
 
 def _reading_all(name: str) -> None:

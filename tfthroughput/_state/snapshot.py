@@ -22,22 +22,23 @@ from tfthroughput._core import seeding
 from tfthroughput._core.shared_memory import Address, Segment, attach
 from tfthroughput._rewrite.text import CodeKey, patched
 from tfthroughput._state import handles, large, memos, pickling, settings
-from tfthroughput._state.code import MISSING, Slot
+from tfthroughput._state.code import MISSING, Slot, names_in
 from tfthroughput._state.kinds import is_trainable
 from tfthroughput._state.pickling import SourcePickler, Uncopyable, is_at_home
+from tfthroughput._state.plain_type import PLAIN_TYPE
 from tfthroughput._state.settings import Settings
 from tfthroughput._state.source import Source
 from tfthroughput._state.tables import Tables, TablesCopy
 from tfthroughput._state.walk import Uncheckable, Walk
 from tfthroughput._util import imports
 from tfthroughput._util.log import tolerating
-from tfthroughput._util.usercode import is_library
+from tfthroughput._util.usercode import is_library, is_user_file
 
 _DYNAMIC = {"globals", "eval", "exec"}
 
 # Large arrays by content, so that epochs and datasets that use one array share one copy of it.
 _shared: "weakref.WeakValueDictionary[bytes, Segment]" = weakref.WeakValueDictionary()
-_patched: list[tuple[Slot, Any]] = []  # What the last copy has replaced in libraries.
+_patched: list[tuple[Slot, Any]] = []  # What the last copy has replaced in lasting modules.
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,8 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
         closed = own.tables.watched if own.tables else ()
         own.table_numbers = frozenset(n for n, v in enumerate(own.objects) if id(v) in closed)
         pickler.dump((own.definitions, own.objects, own.table_numbers))
+        asking = [f for f in functions if "type" in names_in(f.__code__).globals]
+        pickler.dump([pickler.namespace(f.__globals__) for f in asking])
     except Exception as error:  # Pickling runs the user's code.
         raise _culprit(source, walk, own.slots, error) from None
     files = {f.__code__.co_filename for f in functions}
@@ -352,4 +355,23 @@ def load(snapshot: Snapshot, patches: dict[CodeKey, types.CodeType]) -> Loaded:
             if is_library(slot.owner.get("__name__") if is_module else slot.owner.__module__):
                 _patched.append((slot, slot.get()))
             slot.set(value)
+    for namespace in unpickler.load():
+        _hide_stand_ins(namespace)
+    for name in snapshot.unimported:
+        imports.when_imported(name, _hide_stand_ins_after_import)
     return loaded
+
+
+def _hide_stand_ins(namespace: dict[str, Any]) -> None:
+    """Has `type()` in a module give plain classes, until the next copy is loaded."""
+    if "type" not in namespace:
+        _patched.append((Slot(namespace, "type"), MISSING))
+        namespace["type"] = PLAIN_TYPE
+
+
+def _hide_stand_ins_after_import(_: types.ModuleType) -> None:
+    """Takes in all the user's modules, since the new one may have imported others."""
+    for module in list(sys.modules.values()):
+        file = vars(module).get("__file__") if type(module) is types.ModuleType else None
+        if file and is_user_file(file):
+            _hide_stand_ins(vars(module))

@@ -9,19 +9,26 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from tfthroughput._state import large
+from tfthroughput._state.plain_type import StandIn
 
 EVERYTHING = Ellipsis
 _SAMPLES, _SHORTEST_COUNTED = 16, 100_000  # The addresses in a shorter list are quick to hash.
 
 
-class Watched:
+class Watched(StandIn):
     """A container that tells `on_read` which item is about to be handed out."""
 
     on_read: ClassVar[Callable[[Any, Any], None] | None] = None
-    plain: ClassVar[Any]
     is_table = False  # See `tables`. A walk never looks inside one.
     is_changed = False
     kinds: tuple[type, ...] = ()  # The user's classes among a table's items.
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy of it is a plain one."""
+        if isinstance(self, dict):
+            factory = (self.default_factory,) if isinstance(self, collections.defaultdict) else ()
+            return self.plain, factory, None, None, iter(self.items())
+        return list, (), None, iter(self)  # type: ignore[call-overload]
 
     def peek(self, key: Any) -> Any:
         """What `key` stands for now, without counting as a read."""
@@ -43,21 +50,22 @@ class WatchedList(Watched, list):
 
 
 class WatchedDict(Watched, dict):
-    plain = dict
+    plain: Any = dict
 
 
 class WatchedDefaultDict(WatchedDict, collections.defaultdict):
+    plain = collections.defaultdict
+
     def copy(self) -> Any:
         return collections.defaultdict(self.default_factory, WatchedDict.copy(self))
 
     __copy__ = copy
 
 
-class Counted:
+class Counted(StandIn):
     """A container whose `version` changes when it is written to. A copy of it is a plain one."""
 
     __slots__ = ()
-    plain: ClassVar[Any]
     writes: int
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

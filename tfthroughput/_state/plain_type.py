@@ -1,0 +1,61 @@
+"""Hides a worker's subclasses of containers from code that asks, as in `type(x) == list`."""
+
+from typing import Any
+
+
+class StandIn:
+    """A container that takes the place of a plain one, and gives `plain` as its class."""
+
+    __slots__ = ()
+    plain: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.plain
+
+
+class _PlainType:
+    """Acts as the builtin `type`, but gives the plain class of a `StandIn`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        kind = type(*args, **kwargs)
+        if len(args) == 1 and issubclass(kind, StandIn):
+            return args[0].plain
+        return self if kind is type else kind  # So that `type(cls) is type` holds.
+
+    def __getattribute__(self, name: str) -> Any:
+        is_own = name in ("__mro_entries__", "__reduce_ex__")
+        return super().__getattribute__(name) if is_own else getattr(type, name)
+
+    def __mro_entries__(self, bases: object) -> tuple[type, ...]:
+        return (type,)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type, (object,)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, type)
+
+    def __subclasscheck__(self, kind: type) -> bool:
+        return kind is self or issubclass(kind, type)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is type
+
+    def __hash__(self) -> int:
+        return hash(type)
+
+    def __repr__(self) -> str:
+        return repr(type)
+
+    def __getitem__(self, parameter: Any) -> Any:
+        return type[parameter]
+
+    def __or__(self, other: Any) -> Any:
+        return type | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | type
+
+
+PLAIN_TYPE = _PlainType()  # In a worker, this is `type` among the globals of the user's code.
