@@ -114,8 +114,20 @@ def tune(dataset: "tf.data.Dataset") -> "tf.data.Dataset":
     """Makes a `tf.data` pipeline faster, and prints each change.
 
     A `map` or an `interleave` gets parallel calls, and slow Python in `numpy_function`,
-    `py_function` and `from_generator` moves to worker processes. A step that cannot be shown to be
-    safe stays as it is.
+    `py_function` and `from_generator` moves to worker processes. A step stays as it is if:
+
+    - It uses a variable, as Keras's random layers do, changes a table, reads a dataset made outside
+      it, or may share state with another step.
+    - It draws seeded random numbers, or op determinism is on.
+    - Its Python keeps changing state, writes a file, reads a pipe or cannot be copied. A
+      `from_generator` or an `interleave` stays if it even might keep state; pass such a generator
+      to `to_tf_dataset`.
+    - It would read ahead of a step with state, and no later `prefetch` does so already.
+    - It comes before a step that cannot be rebuilt. These can: `map`, `filter`, `flat_map`, a
+      serial `interleave`, `shuffle`, `batch`, `padded_batch`, `unbatch`, `cache`, `repeat`, `take`,
+      `skip`, `shard`, `prefetch`, `zip`, `concatenate`, `with_options` and `assert_cardinality`. A
+      `shuffle` or a memory `cache` cannot if it follows a converted source, or over 256 MB of data
+      in memory.
 
     Example:
 

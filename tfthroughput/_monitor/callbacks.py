@@ -260,7 +260,20 @@ class GpuMonitor(_Callback):
         log_dir: A folder for TensorBoard's events. By default nothing is written.
 
     Attributes:
-        gpus: Each card over the last run, as in `Report.to_dict()["gpus"]`.
+        gpus: Each card over the last run, as in `Report.to_dict()["gpus"]`, with these keys:
+
+            - `index`, `name`, `memory_total_bytes`, and `compute_capability`, such as 7.5.
+            - `utilization_percent`: the mean share of time in which any kernel was running.
+            - `memory_used_bytes`, `process_memory_bytes`, `memory_in_use_bytes`: the peaks reserved
+              by all programs, reserved by this one, and holding tensors.
+            - `clock_mhz`, `power_w`, `temperature_c`: two means and a peak. Their limits are
+              `max_clock_mhz`, `power_limit_w` and `default_power_limit_w`.
+            - `throttle_fractions`, `throttled_clock_mhz`: the share of samples slowed by `thermal`,
+              `power-cap`, `power-brake` or `hardware`, and their clock. A healthy card is often at
+              its power cap.
+            - `other_processes`, `other_memory_bytes`: the peaks of other programs on the card.
+            - `in_use`: whether this process works on the card.
+            - `per_process_memory`: whether memory by process is known.
     """
 
     _INTERVAL_S = 0.5

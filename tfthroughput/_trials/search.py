@@ -241,8 +241,14 @@ def try_settings(
     ```
 
     It trains for a moment under each setting. Afterwards the weights, the optimizer, the metrics,
-    the random state, the global policy and the data's position are as they were. A model that was
-    not yet built has been built.
+    the random state, the global policy and the data's position are as they were. So are the
+    variables, generators and models that your `train_step`, layers and loss reach. The exceptions:
+
+    - A model that was not built is built. One with a layer that only training builds is refused.
+    - An optimizer outside the model, or in a list, a dict or a helper, is refused.
+    - One batch is read from a `PyDataset` that cannot be copied, and from the Python behind
+      `from_generator`.
+    - A seeded `shuffle` before a step that `tune` cannot rebuild moves on by one pass.
 
     Args:
         model: A compiled Keras model.
@@ -256,7 +262,8 @@ def try_settings(
 
     Returns:
         A table. Its `rows` each have `setting`, `gain`, `step_ms`, `samples_per_second`,
-        `changes_arithmetic`, `note` and `code`. Its own `code` is that of the fastest row.
+        `changes_arithmetic`, `note` and `code`. Where `gain` is `None`, the note says why. The
+        table's own `code` is that of the fastest row.
     """
     _check(model, batch_size, budget_s)
     folder = check_log_dir(log_dir)
