@@ -263,3 +263,39 @@ def test_what_the_source_never_reads_may_change_freely():
         source.step += 1
         source.losses.append(0.5)
     assert source.step == len(source.losses) == 40
+
+
+def read_here(number):
+    return load(np.load(f"{number % 4}.npy").item())
+
+
+def from_relative_paths():
+    number = 0
+    while True:
+        yield read_here(number)[None]
+        number += 1
+
+
+class RelativePaths:
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, number):
+        return read_here(number)[None]
+
+
+@pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
+@pytest.mark.parametrize("make", [from_relative_paths, RelativePaths])
+@pytest.mark.parametrize("reuse", [False, True])
+def test_a_new_working_folder_shows_in_the_next_batch(make, reuse, tmp_path, monkeypatch):
+    for first in (0, 40):
+        (tmp_path / str(first)).mkdir()
+        for number in range(4):
+            np.save(tmp_path / f"{first}/{number}.npy", first + number)
+    monkeypatch.chdir(tmp_path / "0")
+    with Loader(make(), workers=2, reuse=reuse) as loader:
+        rows = take(iterator := iter(loader), 10)
+        monkeypatch.chdir(tmp_path / "40")
+        rows += take(iterator, 60)
+    assert ids(rows) == [n % 4 + 40 * (n >= 10) for n in range(70)]
+    assert os.getcwd() == str(tmp_path / "40")

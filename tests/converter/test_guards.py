@@ -1,6 +1,7 @@
 """State that a reading of the code cannot show. The data must be that of plain iteration."""
 
 import contextlib
+import itertools
 import operator
 import os
 import queue
@@ -242,6 +243,12 @@ def test_a_file_offset_is_state(tmp_path):
         assert offset == file.tell() > 0
 
 
+def without_end(loader, *held):
+    """Keeps the workers alive, which the end of an epoch need not."""
+    for sample in itertools.count():
+        yield loader(sample % 1000, *held)[None]
+
+
 def read_only(sample, array, paths, records):
     return load(int(array[sample * 1000]) + len(paths[sample]) + records[sample]["id"])
 
@@ -250,7 +257,7 @@ def read_only(sample, array, paths, records):
 def test_large_things_that_are_only_read_stay_parallel_and_shared():
     array, paths = np.ones(25_000_000), ["a.jpg"] * 100_000
     records = [{"id": n, "boxes": np.zeros(4)} for n in range(5000)]
-    iterator = iter(to_tf_dataset(through(read_only, array, paths, records), workers=3))
+    iterator = iter(to_tf_dataset(without_end(read_only, array, paths, records), workers=3))
     rows = take(iterator, 25)
     assert ids(rows) == list(range(6, 31))
     assert len(pids(rows[-8:])) > 1

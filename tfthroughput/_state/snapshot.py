@@ -30,6 +30,7 @@ from tfthroughput._state.settings import Settings
 from tfthroughput._state.source import Source
 from tfthroughput._state.tables import Tables, TablesCopy
 from tfthroughput._state.walk import Uncheckable, Walk
+from tfthroughput._state.working_folder import WORKING_FOLDER
 from tfthroughput._util import imports
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_library, is_user_file
@@ -187,7 +188,7 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
     functions = {f: None for found in walk.functions.values() for f in found}
     if walk.names & _DYNAMIC and not all(map(_has_real_globals, functions)):
         raise Uncopyable("its code looks up names with `globals()` or `eval`")
-    own = Loaded(source, list(walk.slots.values()))
+    own = Loaded(source, [*walk.slots.values(), WORKING_FOLDER])
     file = io.BytesIO()
     pickler = SourcePickler(file, walk, functools.partial(_share, own.segments) if share else None)
     if walk.tables:
@@ -325,8 +326,7 @@ def _culprit(source: Source, walk: Walk, slots: list[Slot], error: Exception) ->
 def load(snapshot: Snapshot, patches: dict[CodeKey, types.CodeType]) -> Loaded:
     """Makes this process's modules and a new source as they were in the snapshot's process."""
     sys.path[:] = dict.fromkeys([*snapshot.search_path, *sys.path])
-    with tolerating("enter the working folder", OSError):  # Another machine may not have it.
-        os.chdir(snapshot.folder)
+    WORKING_FOLDER.set(snapshot.folder)
     for name, lines in snapshot.lines.items():
         linecache.cache[name] = (0, None, lines, name)
     while _patched:
@@ -348,7 +348,7 @@ def load(snapshot: Snapshot, patches: dict[CodeKey, types.CodeType]) -> Loaded:
     for slot, (_, _, value) in zip(loaded.slots, slots, strict=True):
         if type(value) is str and value == MISSING:
             slot.put(MISSING)
-        elif slot.owner is os.environ:
+        elif slot.owner is os.environ or slot.owner is WORKING_FOLDER.owner:
             slot.set(value)
         elif slot.get() is not value and not (_is_sentinel(value) and slot.is_set()):
             is_module = isinstance(slot.owner, dict)
