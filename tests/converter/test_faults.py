@@ -192,6 +192,30 @@ def test_many_datasets_dropped_early():
     assert most < 20
 
 
+def test_the_workers_of_fits_that_raised_do_not_pile_up(tmp_path):
+    text = """
+        import gc, keras, psutil
+        from tests.converter.helpers import counting, tiny_model
+        from tfthroughput import to_tf_dataset
+
+        def stop(batch, logs):
+            if batch == 20:
+                counts.append(len(psutil.Process().children(recursive=True)))
+                raise KeyboardInterrupt
+
+        model, counts = tiny_model(), []
+        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=stop)]
+        gc.disable()  # In a long run, the oldest objects are hardly ever collected.
+        for _ in range(8):
+            try:
+                model.fit(to_tf_dataset(counting(), workers=2), callbacks=callbacks, verbose=0)
+            except KeyboardInterrupt:
+                pass
+        assert len(counts) == 8 and max(counts) <= 4 * counts[0], counts
+    """
+    output_of(script(tmp_path, text))
+
+
 def test_fit_again_with_validation(either_system):
     model, data = tiny_model(), to_tf_dataset(counting(), workers=2)
     options = {"validation_data": to_tf_dataset(counting(), workers=2), "validation_steps": 3}

@@ -1,5 +1,7 @@
 """Builds the stages of each epoch."""
 
+import gc
+import weakref
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,11 +55,32 @@ class Epoch:
             self.output.read_one()
 
 
+class _OpenPipelines(weakref.WeakSet["Pipeline"]):
+    """Those that may have workers.
+
+    The traceback of a `fit` that raised holds its data in a cycle. Python may not collect that for
+    hours, while each new try starts more workers.
+    """
+
+    _enough = _USUALLY_OPEN = 2  # One each for training and validation.
+
+    def collect_if_many(self) -> None:
+        """Frees those that were dropped. If many are in use, it looks less and less often."""
+        self._enough = min(self._enough, max(self._USUALLY_OPEN, 2 * len(self)))
+        if len(self) >= self._enough:
+            gc.collect()
+            self._enough = max(self._USUALLY_OPEN, 2 * len(self))
+
+
+_open = _OpenPipelines()
+
+
 class Pipeline:
     """What the epochs of one loader share: the source, the cache and the workers."""
 
     def __init__(self, source: Source, options: Options) -> None:
         self.options, self.elements, self._pace = options, 0, Pace()
+        _open.collect_if_many()
         if options.cache and source.function and never_ends(source.function):
             raise ValueError(
                 "`cache` keeps one whole epoch, and this generator never ends. Leave out `cache`: "
@@ -78,6 +101,7 @@ class Pipeline:
             self.cache.follow(self.runner)
         self.mapper = MapRunner(options, reuse[1]) if options.map_fn else None
         activity.register(self)
+        _open.add(self)
 
     @property
     def length(self) -> int | None:
@@ -223,6 +247,7 @@ class Pipeline:
         )
 
     def close(self) -> None:
+        _open.discard(self)
         self.runner.pools.close()
         if self.mapper:
             self.mapper.pools.close()
