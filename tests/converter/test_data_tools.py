@@ -65,3 +65,26 @@ def test_a_map_fn_that_needs_a_module_which_only_the_script_has_runs_here(tmp_pa
 
     with pytest.warns(ConverterWarning, match="`map_fn` runs on one thread.*retired"):
         assert list(Loader(range(9), map_fn=needs_a_shim.f)) == list(range(0, 18, 2))
+
+
+class Packed:
+    def __init__(self, msgpack):
+        self.unpack, self.records = msgpack.unpackb, [msgpack.packb(n) for n in range(40)]
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, number):
+        return load(unpacked(self, number))[None]
+
+
+def unpacked(packed, number):
+    packed.latest = packed.records[number]
+    return packed.unpack(packed.latest)
+
+
+@pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
+def test_a_source_that_sets_an_attribute_may_call_cython():
+    rows = take(Loader(Packed(pytest.importorskip("msgpack")), workers=2))
+    assert ids(rows) == list(range(40))
+    assert len(pids(rows[-16:])) >= 2

@@ -243,7 +243,8 @@ class CodeWalk:
                 for name, method in image_iterator_methods(base).items():
                     self.functions[name].append(method)
                 continue
-            self._classes[base] = None
+            if not str(base.__module__).startswith("_cython_"):  # Nothing can be set on those.
+                self._classes[base] = None
             inherited = {n for b in kind.__mro__ if is_library(b.__module__) for n in vars(b)}
             for name, member in vars(base).items():
                 if name in _ANNOTATE or (name in _MAKE_CLASSES and issubclass(kind, type)):
