@@ -1,6 +1,7 @@
 """Takes an element apart into a structure, a form, leaves and extras (see `forms`)."""
 
 import collections
+import copy
 import copyreg
 import dataclasses
 import enum
@@ -13,6 +14,7 @@ import numpy as np
 
 from tfthroughput._core.forms import LIST, NUMBER, Form, Rule, Structure
 from tfthroughput._core.opaque import Opaque, class_of
+from tfthroughput._core.stand_ins import StandIn
 from tfthroughput._util.log import tolerating
 
 MOST_DEPTH = 64
@@ -134,6 +136,8 @@ class Flattener:
         if kind is str:
             self.leaves.append(np.array(value, object))
             return "array", None
+        if isinstance(value, StandIn):
+            return self.add(copy.copy(value), depth)
         if kind is list and depth and value and {*map(type, value)} in ({int}, {float}):
             leaf = np.array(value)
             if leaf.dtype.kind == ("i" if type(value[0]) is int else "f"):

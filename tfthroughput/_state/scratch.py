@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from tfthroughput._core.stand_ins import DictStandIn
 from tfthroughput._state import large, tables, watched
 from tfthroughput._state.code import MISSING, is_heap_type, is_plain
-from tfthroughput._state.plain_type import StandIn
 
 Path = tuple[Any, ...]  # An attribute's name, and then keys. The empty path is the whole object.
 Place = tuple[int, Path]  # The number stands for an object.
@@ -254,7 +254,7 @@ class Tracker:
         return Accesses(list(self._reads), scratch, values)
 
 
-class _LoggedDict(StandIn, dict):
+class _LoggedDict(DictStandIn, dict):
     """Stands in for a tracked object's dict during one payload."""
 
     def __init__(self, original: dict[Any, Any], tracker: Tracker, owner: int, path: Path) -> None:
@@ -294,10 +294,6 @@ class _LoggedDict(StandIn, dict):
         for key, value in dict(*others, **items).items():
             self[key] = value
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        factory = () if self.plain is dict else (self.default_factory,)
-        return self.plain, (*factory, list(self.items()))
-
 
 def _reading_all(name: str) -> None:
     def method(self: _LoggedDict, *args: Any, **kwargs: Any) -> Any:
@@ -307,7 +303,7 @@ def _reading_all(name: str) -> None:
     setattr(_LoggedDict, name, method)
 
 
-for _method in vars(dict).keys() - vars(_LoggedDict).keys():
+for _method in vars(dict).keys() - vars(_LoggedDict).keys() - vars(DictStandIn).keys():
     if callable(getattr(dict, _method)) and _method not in watched.NOT_READS:
         _reading_all(_method)
 _reading_all("__len__")

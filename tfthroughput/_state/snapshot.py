@@ -20,12 +20,12 @@ from xxhash import xxh3_128_digest
 
 from tfthroughput._core import seeding
 from tfthroughput._core.shared_memory import Address, Segment, attach
+from tfthroughput._core.stand_ins import PLAIN_TYPE
 from tfthroughput._rewrite.text import CodeKey, patched
 from tfthroughput._state import handles, large, memos, pickling, settings
 from tfthroughput._state.code import MISSING, Slot, names_in
 from tfthroughput._state.kinds import is_trainable
 from tfthroughput._state.pickling import SourcePickler, Uncopyable, is_at_home
-from tfthroughput._state.plain_type import PLAIN_TYPE
 from tfthroughput._state.settings import Settings
 from tfthroughput._state.source import Source
 from tfthroughput._state.tables import Tables, TablesCopy

@@ -8,8 +8,8 @@ import collections
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from tfthroughput._core.stand_ins import DictStandIn, StandIn
 from tfthroughput._state import large
-from tfthroughput._state.plain_type import StandIn
 
 EVERYTHING = Ellipsis
 _SAMPLES, _SHORTEST_COUNTED = 16, 100_000  # The addresses in a shorter list are quick to hash.
@@ -22,13 +22,6 @@ class Watched(StandIn):
     is_table = False  # See `tables`. A walk never looks inside one.
     is_changed = False
     kinds: tuple[type, ...] = ()  # The user's classes among a table's items.
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy of it is a plain one."""
-        if isinstance(self, dict):
-            factory = (self.default_factory,) if isinstance(self, collections.defaultdict) else ()
-            return self.plain, factory, None, None, iter(self.items())
-        return list, (), None, iter(self)  # type: ignore[call-overload]
 
     def peek(self, key: Any) -> Any:
         """What `key` stands for now, without counting as a read."""
@@ -45,31 +38,25 @@ class Watched(StandIn):
 class WatchedList(Watched, list):
     plain = list
 
-    def __radd__(self, other: list[Any]) -> list[Any]:
-        return other + list(self)
+    def __radd__(self, other: object) -> Any:
+        """Only tells of the read. A result from here would keep `+=` from working in place."""
+        iter(self)
+        return NotImplemented
 
 
-class WatchedDict(Watched, dict):
+class WatchedDict(Watched, DictStandIn, dict):
     plain: Any = dict
 
 
 class WatchedDefaultDict(WatchedDict, collections.defaultdict):
     plain = collections.defaultdict
 
-    def copy(self) -> Any:
-        return collections.defaultdict(self.default_factory, WatchedDict.copy(self))
-
-    __copy__ = copy
-
 
 class Counted(StandIn):
-    """A container whose `version` changes when it is written to. A copy of it is a plain one."""
+    """A container whose `version` changes when it is written to."""
 
     __slots__ = ()
     writes: int
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return self.plain, (list(self),)  # type: ignore[call-overload]
 
     def __repr__(self) -> str:
         return repr(self.plain(self))
@@ -141,11 +128,12 @@ def _watch(kind: type[Watched], name: str, by_key: bool) -> None:
     setattr(kind, name, watched)
 
 
-NOT_READS = {"__len__", "__new__", "__init__", "__getattribute__", "__class_getitem__", "fromkeys"}
+NOT_READS = {"__len__", "__new__", "__init__", "__getattribute__", "__class_getitem__"}
 for _kind in (WatchedList, WatchedDict):
     _keyed = {"__getitem__", "get"} | ({"__contains__"} if _kind is WatchedDict else set())
     for _name, _member in vars(_kind.plain).items():
-        if callable(_member) and _name not in NOT_READS:
+        is_ours = _kind is WatchedDict and _name in vars(DictStandIn)
+        if callable(_member) and _name not in NOT_READS and not is_ours:
             _watch(_kind, _name, _name in _keyed)
 
 

@@ -1,4 +1,4 @@
-"""Code in a worker that asks for a container's type gets the plain one."""
+"""A worker's forms of containers pass for the plain ones."""
 
 import collections
 import copy
@@ -23,13 +23,20 @@ CONTAINERS = {
 
 def answers(value):
     kind = type(value)
-    copies = copy.copy(value), pickle.loads(pickle.dumps(value))
+    copies = [value.copy(), copy.copy(value), pickle.loads(pickle.dumps(value))]
+    if isinstance(value, dict):
+        copies += [value | {}, {} | value, value.fromkeys("ab")]
+    else:
+        alias = filled = []
+        filled += value
+        copies.append(alias)
     return (
         kind is list,
         kind in (dict, set),
         kind.__name__,
         value.__class__.__name__,
-        [(type(made).__name__, made == value) for made in copies],
+        repr(value)[:30],
+        [(type(made), made == value, getattr(made, "default_factory", 0)) for made in copies],
     )
 
 
@@ -50,6 +57,20 @@ def asking(values):
 def test_a_long_container_that_comes_after_the_first_batches(name):
     values = [CONTAINERS[name]() if number == 30 else [] for number in range(60)]
     assert_parallel_and_plain(lambda: asking(values))
+
+
+def passing_on(values):
+    for number, value in enumerate(values):
+        yield load(number), value, [value]
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_a_long_container_that_is_yielded_arrives_as_a_plain_one(name):
+    values = [CONTAINERS[name]() if number == 10 else [] for number in range(12)]
+    with Loader(passing_on(values), workers=2) as loader:
+        _, whole, (inner,) = list(loader)[10]
+    assert type(whole) is type(inner) is type(values[10])
+    assert whole == inner == values[10]
 
 
 def importing_late(values):
@@ -113,7 +134,7 @@ def other_uses(number):
         isinstance(made, type),
         isinstance(number, type | str),
         issubclass(Meta, type),
-        type("Box", (), {"size": 3})().size,
+        repr(type("Box", (), {})),
         repr(type),
         repr(annotated.__annotations__),
     )

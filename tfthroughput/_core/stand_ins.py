@@ -1,5 +1,7 @@
-"""Hides a worker's subclasses of containers from code that asks, as in `type(x) == list`."""
+"""Has a worker's subclasses of containers pass for plain ones, as in `type(x) == list`."""
 
+import reprlib
+import sys
 from typing import Any
 
 
@@ -13,13 +15,50 @@ class StandIn:
     def __class__(self) -> Any:
         return self.plain
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy of it is a plain one."""
+        items: Any = self
+        return (set, (list(items),)) if self.plain is set else (list, (), None, iter(items))
+
+
+class DictStandIn(StandIn):
+    """Takes the place of a `dict` or a `defaultdict`. All that is made from it is a plain one."""
+
+    __slots__ = ()
+
+    def _factory(self: Any) -> tuple[Any, ...]:
+        return () if self.plain is dict else (self.default_factory,)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return self.plain, self._factory(), None, None, iter(self.items())
+
+    def copy(self: Any) -> Any:
+        return self.plain(*self._factory(), self.items())
+
+    __copy__ = copy
+
+    def fromkeys(self, *args: Any) -> Any:
+        return self.plain.fromkeys(*args)
+
+    def __or__(self, other: Any) -> Any:
+        return self.copy() | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.copy()
+
+    @reprlib.recursive_repr("{...}")
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
 
 class _PlainType:
     """Acts as the builtin `type`, but gives the plain class of a `StandIn`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        kind = type(*args, **kwargs)
-        if len(args) == 1 and issubclass(kind, StandIn):
+        if len(args) == 3:
+            module = {"__module__": sys._getframe(1).f_globals.get("__name__")}
+            return type(args[0], args[1], module | args[2], **kwargs)
+        if issubclass(kind := type(*args, **kwargs), StandIn):
             return args[0].plain
         return self if kind is type else kind  # So that `type(cls) is type` holds.
 
