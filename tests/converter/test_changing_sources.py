@@ -296,6 +296,8 @@ def test_a_new_working_folder_shows_in_the_next_batch(make, reuse, tmp_path, mon
     with Loader(make(), workers=2, reuse=reuse) as loader:
         rows = take(iterator := iter(loader), 10)
         monkeypatch.chdir(tmp_path / "40")
-        rows += take(iterator, 60)
-    assert ids(rows) == [n % 4 + 40 * (n >= 10) for n in range(70)]
-    assert os.getcwd() == str(tmp_path / "40")
+        rows += take(iterator, 30)
+        monkeypatch.chdir(tmp_path / "0")
+        rows += take(iterator, 30)
+    assert ids(rows) == [n % 4 + 40 * (10 <= n < 40) for n in range(70)]
+    assert os.path.samefile(".", tmp_path / "0")
