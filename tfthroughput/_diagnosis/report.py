@@ -83,8 +83,8 @@ def _checked(value: Any, form: Any, where: str) -> Any:
 class Report:
     """Where the time of a run went, and what to do about it.
 
-    `print(report)` gives the text, and a notebook shows it with a chart. Each key of `to_dict()`
-    is an attribute too:
+    `print(report)` gives the text, and a notebook shows it with a chart. Its attributes are the
+    keys of `to_dict()` and of `report.json`. What is unknown is `None`.
 
     ```python
     if monitor.report.verdict == "input-bound":
@@ -93,6 +93,32 @@ class Report:
 
     Args:
         data: What `to_dict()` returned.
+
+    Attributes:
+        schema: The format, 1. Keys, verdicts and finding codes may be added within it.
+        verdict, summary, next_step: The verdict, its sentence, and the advice.
+        mode: `fit`, `evaluate`, `predict` or `watch`.
+        backend, host: The framework, and the host among several.
+        steps, measured_steps: All steps, and those that count in the figures.
+        step_ms, samples_per_second: Means. A batch's samples are the first axis of its first array.
+        data_wait_fraction, compute_fraction, callback_fraction, overhead_fraction: They add to 1.
+        expected_step_ms, expected_step_range_ms: The step time after following the advice.
+        validation_s, warmup_s, wall_s: Totals. The last is the whole run.
+        findings: Each has `code`, `message`, `fix` and `severity`.
+        hot_lines: Each has `file`, `line`, `share` and `source`.
+        stages: Each `tf.data` call's `name`, `file`, `line`, own `ms_per_element`, `parallelism`,
+            `share` of the time, and `is_limiting`. A call that a loop makes for many branches has
+            one row.
+        reuse_hit_rate: The share of samples that were reused after the first pass.
+        source_cpu_fraction: The loader's CPU time, against I/O.
+        source_memory_bytes, batch_bytes: The loader's memory, from 32 MiB, and a batch's.
+        converter: Its `strategy`, `reason`, `plan_text`, `workers`, `busy_fraction` and
+            `quicker_calls`. The strategy is `mapped` if only a `map_fn` or a function that `tune`
+            moved is parallel, and `serial` if batches wait for a `map_fn` that is not.
+        on_accelerator: Whether the model is off the CPU.
+        asynchronous: Whether its device can run ahead of Python.
+        gpus, gpus_unavailable: Each card's figures, as `GpuMonitor` lists them, or why none are.
+        timeline: Up to 64 stretches of the run, each with its last `step` and its times.
 
     Raises:
         ReportError: If that is not a report, or is in a newer format.

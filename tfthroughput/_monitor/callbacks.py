@@ -79,6 +79,14 @@ class ThroughputMonitor(_Callback):
     It prints a report as soon as it finds something wrong, and one at the end. It measures
     `evaluate` and `predict` too. It never changes the model, and if it fails the run goes on.
 
+    It logs these series to TensorBoard:
+
+    - Under `throughput/`, means of up to 5 s: `step_ms`, `data_wait_ms`, `compute_ms`,
+      `callback_ms`, `overhead_ms`, `samples_per_second` and `worker_busy_fraction`; and
+      `slowest_step_ms`.
+    - Under `gpu/<n>/`: `utilization_percent`, `memory_used_bytes`, `memory_in_use_bytes`,
+      `clock_mhz`, `power_w` and `temperature_c`.
+
     Args:
         log_dir: A folder for `report.json` and TensorBoard's events. By default nothing is
             written. `keras.callbacks.TensorBoard` can use the same folder.
