@@ -88,7 +88,7 @@ def check_values(page, url, logs):
     expect(left.locator(".gpu-load dd")).to_have_text("23%")
     expect(left.locator(".shares")).to_contain_text(f"Data wait {before.data_wait_fraction:.0%}")
     expect(left.locator(".source")).to_have_text([line["source"] for line in before.hot_lines])
-    expect(right.locator("p.workers")).to_contain_text("rewritten2 workers")
+    expect(right.locator("p.workers")).to_contain_text("split by iteration2 workers")
     expect(right.locator(".plan pre")).to_have_text(after.converter["plan_text"])
 
     expect(left.locator(".scope")).to_contain_text("of fit 2, from step 31")
