@@ -1,5 +1,6 @@
 """A worker's forms of containers pass for the plain ones."""
 
+import builtins
 import collections
 import copy
 import pickle
@@ -127,7 +128,19 @@ def other_uses(number):
         return kind
 
     made = Meta("Made", (), {})
+    match made:
+        case type():
+            is_matched = True
+        case _:
+            is_matched = False
     return (
+        is_matched,
+        issubclass(type(float), collections.abc.Mapping),
+        issubclass(type(float), collections.abc.Callable),
+        type(type) is type,
+        type(float).__name__,
+        Meta.__mro__[1:] == type.__mro__,
+        pickle.loads(pickle.dumps(type(float))) == type,  # noqa: E721
         type(made()[0]) is made,
         type(int) is type,
         type(number) is int,
@@ -136,7 +149,7 @@ def other_uses(number):
         issubclass(Meta, type),
         repr(type("Box", (), {})),
         repr(type),
-        repr(annotated.__annotations__),
+        annotated.__annotations__["kind"] == builtins.type[int] | builtins.type | None,
     )
 
 

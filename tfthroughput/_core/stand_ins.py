@@ -51,50 +51,50 @@ class DictStandIn(StandIn):
         return repr(self.copy())
 
 
-class _PlainType:
-    """Acts as the builtin `type`, but gives the plain class of a `StandIn`."""
+class _ActsAsType(type):
+    """Has its class act as the builtin `type`, but give the plain class of a `StandIn`."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, name: str, bases: tuple[type, ...], space: Any, **kwargs: Any) -> Any:
+        """A subclass is one of the builtin."""
+        bases = tuple(type if base is PLAIN_TYPE else base for base in bases)
+        return type(name, bases, space, **kwargs)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 3:
             module = {"__module__": sys._getframe(1).f_globals.get("__name__")}
-            return type(args[0], args[1], module | args[2], **kwargs)
+            return _ActsAsType(args[0], args[1], module | args[2], **kwargs)
         if issubclass(kind := type(*args, **kwargs), StandIn):
             return args[0].plain
-        return self if kind is type else kind  # So that `type(cls) is type` holds.
+        return cls if kind in (type, _ActsAsType) else kind  # So that `type(int) is type` holds.
 
-    def __getattribute__(self, name: str) -> Any:
-        is_own = name in ("__mro_entries__", "__reduce_ex__")
+    def __getattribute__(cls, name: str) -> Any:
+        is_own = name in ("__module__", "__qualname__")  # It is pickled by these.
         return super().__getattribute__(name) if is_own else getattr(type, name)
 
-    def __mro_entries__(self, bases: object) -> tuple[type, ...]:
-        return (type,)
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return type, (object,)
-
-    def __instancecheck__(self, value: object) -> bool:
+    def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, type)
 
-    def __subclasscheck__(self, kind: type) -> bool:
-        return kind is self or issubclass(kind, type)
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, type)
 
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is type
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is type
 
-    def __hash__(self) -> int:
+    def __hash__(cls) -> int:
         return hash(type)
 
-    def __repr__(self) -> str:
+    def __repr__(cls) -> str:
         return repr(type)
 
-    def __getitem__(self, parameter: Any) -> Any:
+    def __getitem__(cls, parameter: Any) -> Any:
         return type[parameter]
 
-    def __or__(self, other: Any) -> Any:
+    def __or__(cls, other: Any) -> Any:
         return type | other
 
-    def __ror__(self, other: Any) -> Any:
+    def __ror__(cls, other: Any) -> Any:
         return other | type
 
 
-PLAIN_TYPE = _PlainType()  # In a worker, this is `type` among the globals of the user's code.
+# In a worker, this is `type` among the globals of the user's code.
+PLAIN_TYPE: Any = type.__new__(_ActsAsType, "PLAIN_TYPE", (type,), {"__module__": __name__})
