@@ -20,6 +20,7 @@ from tfthroughput._exec.pool import WorkerPool
 from tfthroughput._exec.reads import FOLDER, Read, Recorder, Use, Watch, state_of
 from tfthroughput._reuse.files import Unstampable
 from tfthroughput._state.source import Source
+from tfthroughput._state.working_folder import WORKING_FOLDER
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_user_file
 
@@ -88,7 +89,7 @@ class SourceFiles:
     @staticmethod
     def _states(reads: tuple[Read, ...]) -> States:
         """Keeps a relative path so: run from another folder, the source reads other files."""
-        here = os.getcwd()
+        here = WORKING_FOLDER.get()
         return {
             (use, path if folder == here else os.path.join(folder, path)): state
             for use, folder, path, state in reads

@@ -15,6 +15,7 @@ from tfthroughput._core.seeding import RandomStreams
 from tfthroughput._exec.channel import Stopped
 from tfthroughput._rewrite.emit import Region
 from tfthroughput._speculate.once import Lines
+from tfthroughput._state.code import Slot
 from tfthroughput._state.scratch import Tracker
 
 # Stepping these draws no random numbers, which spares a change of streams.
@@ -135,6 +136,7 @@ class Runtime:
         freeze: In a worker, makes large arrays read-only for a payload, or writable again.
         at_yield: In a worker, is called where the leader would give an element.
         logged_memo: Returns what to use in place of a hand-written memo.
+        of_process: The working folder, and the environment variables that the source names.
         once: Runs the cursor's costly lines.
         seeded: The `id` of each shared stream that the cursor has seeded.
     """
@@ -144,6 +146,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.after_iteration: Callable[[int], None] | None = None
+        self.of_process: list[Slot] = []
         self.reset()
 
     def reset(

@@ -21,6 +21,7 @@ from tfthroughput._state.code import (
     strings_in,
 )
 from tfthroughput._state.kinds import image_iterator_methods, is_dispatcher
+from tfthroughput._state.working_folder import WORKING_FOLDER, label_of
 from tfthroughput._util import libraries
 from tfthroughput._util.machine import LIMITS
 from tfthroughput._util.usercode import is_library, is_user_file, is_users_function
@@ -194,7 +195,10 @@ class CodeWalk:
         if is_user_file(code.co_filename):
             if self._reads_environment and not names.all.isdisjoint(("environ", "getenv")):
                 for name in sorted(filter(str.isidentifier, strings_in(code) - LIMITS.keys())):
-                    self._slot(os.environ, name, f"os.environ[{name!r}]")
+                    self._slot(os.environ, name, label_of(Slot(os.environ, name)))
+            moves = any(namespace.get(name) is os.chdir for name in names.globals)
+            if self._reads_environment and (moves or not names.all.isdisjoint(("chdir", "fchdir"))):
+                self._slot(*WORKING_FOLDER, label_of(WORKING_FOLDER))
             if not _ANY_GLOBAL.isdisjoint(names.globals):
                 self._look_up_by_text(code, namespace)
             if not names.all.isdisjoint(_ANY_MODULE):

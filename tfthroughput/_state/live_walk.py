@@ -10,7 +10,6 @@ import collections
 import copyreg
 import heapq
 import itertools
-import os
 import sys
 import types
 from collections.abc import Callable, Mapping
@@ -25,6 +24,7 @@ from tfthroughput._state.code import MISSING, Slot
 from tfthroughput._state.kinds import is_dispatcher
 from tfthroughput._state.probes import Probes, are_same
 from tfthroughput._state.walk import Walk
+from tfthroughput._state.working_folder import is_of_process
 from tfthroughput._util.log import logger
 from tfthroughput._util.usercode import is_library
 
@@ -123,8 +123,8 @@ class LiveWalk(Walk):
         self._probes, self._leads, memos = section.probes, section.leads, len(self.memo_dicts)
         self.arrays, self.large_arrays, self.random_generators = section.found = [], [], []
         self.shared = set()
-        if (slot := section.slot) and slot.owner is os.environ:
-            self._probes.add_facts(os.environ.get, slot.name)
+        if (slot := section.slot) and is_of_process(slot):
+            self._probes.add_facts(Slot.get, slot)
         elif slot:
             namespace = slot.owner if isinstance(slot.owner, dict) else vars(slot.owner)
             self._probes.add_entry(namespace, slot.name, MISSING)

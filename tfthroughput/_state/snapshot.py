@@ -30,7 +30,7 @@ from tfthroughput._state.settings import Settings
 from tfthroughput._state.source import Source
 from tfthroughput._state.tables import Tables, TablesCopy
 from tfthroughput._state.walk import Uncheckable, Walk
-from tfthroughput._state.working_folder import WORKING_FOLDER
+from tfthroughput._state.working_folder import WORKING_FOLDER, is_of_process
 from tfthroughput._util import imports
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_library, is_user_file
@@ -188,7 +188,8 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
     functions = {f: None for found in walk.functions.values() for f in found}
     if walk.names & _DYNAMIC and not all(map(_has_real_globals, functions)):
         raise Uncopyable("its code looks up names with `globals()` or `eval`")
-    own = Loaded(source, [*walk.slots.values(), WORKING_FOLDER])
+    folder = {(id(WORKING_FOLDER.owner), WORKING_FOLDER.name): WORKING_FOLDER}
+    own = Loaded(source, list((walk.slots | folder).values()))
     file = io.BytesIO()
     pickler = SourcePickler(file, walk, functools.partial(_share, own.segments) if share else None)
     if walk.tables:
@@ -217,7 +218,7 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
     lines = {name: linecache.getlines(name) for name in files if not os.path.exists(name)}
     details = (
         list(sys.path),
-        os.getcwd(),
+        WORKING_FOLDER.get(),
         pickler.strings.union(filter(str.isidentifier, walk.strings)),
         lines,
         own.tables.tables if own.tables else None,
@@ -231,7 +232,7 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
 def capture(source: Source, share: bool, last: Capture | None = None) -> Capture:
     """Returns the source as it is now: `last`, if nothing has changed. Raises `Uncopyable`."""
     walk = survey(source)
-    place = os.getcwd(), sys.path
+    place = WORKING_FOLDER.get(), sys.path
     if not (
         last and last.is_of(walk) and place == (last.snapshot.folder, last.snapshot.search_path)
     ):
@@ -348,7 +349,7 @@ def load(snapshot: Snapshot, patches: dict[CodeKey, types.CodeType]) -> Loaded:
     for slot, (_, _, value) in zip(loaded.slots, slots, strict=True):
         if type(value) is str and value == MISSING:
             slot.put(MISSING)
-        elif slot.owner is os.environ or slot.owner is WORKING_FOLDER.owner:
+        elif is_of_process(slot):
             slot.set(value)
         elif slot.get() is not value and not (_is_sentinel(value) and slot.is_set()):
             is_module = isinstance(slot.owner, dict)

@@ -73,7 +73,8 @@ class Walk(CodeWalk):
         opens_watched: Whether to look inside watched containers.
         follows_code: Whether to go on to globals and class attributes.
         follows_overridden: Whether to take in methods that a subclass hides and nothing calls.
-        reads_environment: Whether the environment variables that the user's code names count.
+        reads_environment: Whether the environment variables that the user's code names count, and
+            the working folder if it changes that.
         reads_random: Whether the state of `random_generators` counts. One that is inside a long
             container is not among them, and always does.
         sees_handles: Whether a handle without a position differs from None, or from no attribute.

@@ -1,34 +1,47 @@
-"""The working folder as a variable, so that a change of it reaches a source that is running."""
+"""The working folder as a variable, so that a change of it goes between a source and the script."""
 
 import os
 
-from tfthroughput._state import large
 from tfthroughput._state.code import Slot
 from tfthroughput._util.log import tolerating
 
 
 class _Process:
-    """In a worker it keeps the folder that it was given, so none is written back to the script."""
+    """Gives the folder that it was last given, entered or not, until the process has moved."""
 
     def __init__(self) -> None:
-        self._folder = ""
+        self._folder = self._actual = ""
 
     def __reduce__(self) -> str:
         return "_PROCESS"
 
+    def _look(self) -> str:
+        with tolerating("read the working folder", OSError):  # It may have been deleted.
+            return os.getcwd()
+        return self._actual
+
     @property
     def working_folder(self) -> str:
-        if not large.digests:  # Only workers have those.
-            with tolerating("read the working folder", OSError):  # It may have been deleted.
-                self._folder = os.getcwd()
+        if (actual := self._look()) != self._actual:
+            self._folder = self._actual = actual
         return self._folder
 
     @working_folder.setter
     def working_folder(self, folder: str) -> None:
-        self._folder = folder
         with tolerating("enter the working folder", OSError):  # Another machine may not have it.
             os.chdir(folder)
+        self._folder, self._actual = folder, self._look()
 
 
 _PROCESS = _Process()
 WORKING_FOLDER = Slot(_PROCESS, "working_folder")
+
+
+def is_of_process(slot: Slot) -> bool:
+    """Tells whether a slot is the working folder or an environment variable."""
+    return slot.owner is _PROCESS or slot.owner is os.environ
+
+
+def label_of(slot: Slot) -> str:
+    """Returns how the user would write one of those."""
+    return "os.getcwd()" if slot.owner is _PROCESS else f"os.environ[{slot.name!r}]"
