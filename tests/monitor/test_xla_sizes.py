@@ -74,7 +74,7 @@ def test_it_is_a_problem_only_while_xla_keeps_compiling(tmp_path):
 if __name__ == "__main__":
     import sys
 
-    many = range(100, 124)
+    many = range(100, 180)  # The allocator grows in lumps, which a few steps can fall between.
     runs = (waves, many), (waves, [100] * 24), (waves, many, False), (masked_waves, many)
     with open(sys.argv[1], "w") as file:
         json.dump([problems(trained(*run)[1]) for run in runs], file)
