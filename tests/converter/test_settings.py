@@ -291,3 +291,86 @@ def test_a_handler_that_the_start_check_has_made_still_prints(tmp_path):
     """
     lines = output_of(script(tmp_path, text)).splitlines()
     assert sorted(lines) == ["done", *(f"item {i}" for i in range(8))]
+
+
+def show():
+    time.sleep(0.004)
+    shown = np.array([1 / 3]), decimal.Decimal(1) / 3, np.geterr()["over"], csv.field_size_limit()
+    return " ".join(map(str, shown)), os.getpid()
+
+
+def changing(change, numbers):
+    for number in range(40):
+        if number in numbers:
+            change()
+        yield show()
+
+
+def with_precision():
+    decimal.getcontext().prec = 3
+
+
+printing = np.set_printoptions
+
+CHANGES = {
+    "NumPy's printing": lambda: np.set_printoptions(precision=2),
+    "under another name": lambda: printing(precision=2),
+    "a formatter": lambda: np.set_printoptions(formatter={"float": lambda value: "?"}),
+    "NumPy's errors": lambda: np.seterr(over="raise"),
+    "decimals": with_precision,
+    "csv's limit": lambda: csv.field_size_limit(99),
+}
+
+
+@contextlib.contextmanager
+def own_settings():
+    limit = restoring(csv.field_size_limit, csv.field_size_limit, 1000)
+    with np.printoptions(), np.errstate(over="warn"), decimal.localcontext(), limit:
+        yield
+
+
+def plain_and_loaded(source, epochs=1):
+    """Returns the texts of a plain run and of a loader's, and how many workers gave those."""
+    with own_settings():
+        plain = [text for _ in range(epochs) for text, _ in source()]
+    with own_settings(), Loader(source, workers=2) as loader:
+        texts, pids = zip(*(batch for _ in range(epochs) for batch in loader), strict=True)
+    return plain, list(texts), len(set(pids) - {os.getpid()})
+
+
+@pytest.mark.parametrize("number", [2, 20])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_setting_that_the_source_changes_reaches_its_later_batches(name, number):
+    warnings.simplefilter("ignore", ConverterWarning)  # It may have to run in one piece.
+    plain, loaded, _ = plain_and_loaded(functools.partial(changing, CHANGES[name], [number]))
+    assert plain[number - 1] != plain[number]
+    assert loaded == plain
+
+
+def test_a_setting_of_the_whole_process_reaches_its_later_epochs_too():
+    source = functools.partial(changing, CHANGES["csv's limit"], [20])
+    with pytest.warns(ConverterWarning, match="changes a setting with `csv.field_size_limit`"):
+        plain, loaded, _ = plain_and_loaded(source, epochs=2)
+    assert loaded == plain
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_source_that_makes_the_same_setting_for_every_batch_stays_parallel(name):
+    source = functools.partial(changing, CHANGES[name], range(40))
+    plain, loaded, workers = plain_and_loaded(source, epochs=2)
+    assert loaded == plain
+    assert workers > 1
+
+
+def putting_back():
+    for number in range(40):
+        old = np.seterr(over="raise" if number >= 20 else "warn")
+        batch = show()
+        np.seterr(**old)
+        yield batch
+
+
+def test_a_source_that_puts_the_setting_back_as_advised_is_parallel():
+    plain, loaded, workers = plain_and_loaded(putting_back)
+    assert loaded == plain
+    assert workers > 1

@@ -377,12 +377,12 @@ class Controller:
         if objection is None:
             return proposal
         self._channel.send(Release(iteration.number))
-        why, is_final, differs = objection
+        why, is_final, differs, fix = objection
         is_final |= self._has_jumped and (self._limits.share[1] > 1 or not differs)
         if why and (is_final or self._validation.has_rejected_too_many(proposal.workers)):
             if self._validation.suggests_scratch:
                 self._try_tracking(iteration)
-            self._go_serial(iteration, why)
+            self._go_serial(iteration, why, fix or _MOVE_IT)
         return None
 
     def _set_clean(self, is_clean: bool) -> None:

@@ -33,6 +33,7 @@ from tfthroughput._state import (
     tables,
     watched,
 )
+from tfthroughput._state.own_settings import OwnSettings
 from tfthroughput._state.snapshot import Loaded, Snapshot
 from tfthroughput._state.span import Span
 from tfthroughput._state.walk import Walk
@@ -201,6 +202,7 @@ class SourceJob(Job):
         channel.definitions = loaded.definitions
         opaque.inherit(loaded.definitions)
         walk = Walk(loaded.source.roots, depth="outline", names=["num_batches"])
+        runtime.settings = OwnSettings(walk.names | walk.called)
         memos.held = walk.random_generators
         unseeded = self.snapshot.unseeded if self.seeds_the_unseeded else ()
         seeding.epoch_keys.clear()

@@ -55,6 +55,7 @@ class Evidence:
         has_acted: Whether its process has acted on the world, so that it may not be done again.
         memo_entries: The entries of hand-written memos that it used.
         memo_values: A pickle of the values of those that it added.
+        settings: The library settings that the source may change, as it ended.
     """
 
     before: dict[str, bytes]
@@ -68,6 +69,7 @@ class Evidence:
     has_acted: bool
     memo_entries: list[Used]
     memo_values: bytes | None
+    settings: dict[str, str]
 
 
 @dataclass(frozen=True)

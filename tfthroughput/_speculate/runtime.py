@@ -16,6 +16,7 @@ from tfthroughput._exec.channel import Stopped
 from tfthroughput._rewrite.emit import Region
 from tfthroughput._speculate.once import Lines
 from tfthroughput._state.code import Slot
+from tfthroughput._state.own_settings import OwnSettings
 from tfthroughput._state.scratch import Tracker
 
 # Stepping these draws no random numbers, which spares a change of streams.
@@ -137,6 +138,7 @@ class Runtime:
         at_yield: In a worker, is called where the leader would give an element.
         logged_memo: Returns what to use in place of a hand-written memo.
         of_process: The working folder, and the environment variables that the source names.
+        settings: The library settings that the source may change.
         once: Runs the cursor's costly lines.
         seeded: The `id` of each shared stream that the cursor has seeded.
     """
@@ -147,6 +149,7 @@ class Runtime:
     def __init__(self) -> None:
         self.after_iteration: Callable[[int], None] | None = None
         self.of_process: list[Slot] = []
+        self.settings = OwnSettings()
         self.reset()
 
     def reset(

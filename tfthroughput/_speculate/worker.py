@@ -117,6 +117,7 @@ class _OwnIteration(CountedIteration):
                 side_effects().has_acted,
                 entries or [],
                 added or None,
+                runtime.settings.read(),
             )
             self._result = Result(self.number, value, evidence)
 

@@ -27,6 +27,8 @@ from tfthroughput._util.machine import LIMITS
 from tfthroughput._util.usercode import is_library, is_user_file, is_users_function
 
 CODE = (types.FunctionType, type, types.ModuleType)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
+_MOVES = ("chdir", "fchdir")
 _TO_PARENTS = ("super", "__mro__", "mro", "__base__", "__bases__")
 _ANY_GLOBAL = {"globals", "eval", "exec"}
 _ANY_MODULE = ("import_module", "__import__", "modules")
@@ -50,6 +52,7 @@ class CodeWalk:
         slots: The places outside the roots that hold state.
         libraries: The packages with a row in `libraries` that are used.
         unimported: Modules of the user's that the code may import, and that are not loaded.
+        called: The own names of the functions that the code has in globals, under any name.
         has_handlers: Whether any of the user's code catches errors.
     """
 
@@ -66,6 +69,7 @@ class CodeWalk:
         self.slots: dict[tuple[int, str], Slot] = {}
         self.libraries: set[str] = set()
         self.unimported: set[str] = set()
+        self.called: set[str] = set()
         self.has_handlers = False
         self._library_modules: list[types.ModuleType] = []
         self._follows_code, self._follows_overridden = follows_code, follows_overridden
@@ -190,14 +194,16 @@ class CodeWalk:
                 self._slot(namespace, name, name)
             elif name not in _BUILT_IN and name in vars(builtins):
                 self._slot(vars(builtins), name, name)
+        values = (namespace[name] for name in names.globals if name in namespace)
+        called = {value.__name__ for value in values if type(value) in _FUNCTIONS}
+        self.called |= called
         for statement in names.imports:
             self._import(statement, namespace.get("__package__"))
         if is_user_file(code.co_filename):
             if self._reads_environment and not names.all.isdisjoint(("environ", "getenv")):
                 for name in sorted(filter(str.isidentifier, strings_in(code) - LIMITS.keys())):
                     self._slot(os.environ, name, label_of(Slot(os.environ, name)))
-            moves = any(namespace.get(name) is os.chdir for name in names.globals)
-            if self._reads_environment and (moves or not names.all.isdisjoint(("chdir", "fchdir"))):
+            if self._reads_environment and not called.union(names.all).isdisjoint(_MOVES):
                 self._slot(*WORKING_FOLDER, label_of(WORKING_FOLDER))
             if not _ANY_GLOBAL.isdisjoint(names.globals):
                 self._look_up_by_text(code, namespace)

@@ -23,17 +23,29 @@ class Opens(enum.Enum):
 
 
 class Setting(NamedTuple):
-    """A setting that is not a public attribute of its module. Both functions get that module."""
+    """A setting that is not a public attribute of its module. Both functions get that module.
+
+    Data may depend on one that has `setters`, and code that has one of those names may change it.
+    """
 
     module: str
     name: str
     get: Callable[[Any], Any]
     set: Callable[[Any, Any], object]
     is_per_thread: bool = False
+    setters: str = ""
+
+    def set_by(self, names: str) -> "Setting":
+        return self._replace(setters=names)
 
 
 def _attribute(module: str, name: str) -> Setting:
     return Setting(module, name, lambda m: vars(m)[name], lambda m, v: setattr(m, name, v))
+
+
+def _of_keras(*modules: str) -> tuple[Setting, ...]:
+    names = ("_FLOATX", "_EPSILON", "_IMAGE_DATA_FORMAT")
+    return tuple(_attribute(m, n).set_by(f"set{n.lower()}") for m in modules for n in names)
 
 
 def _calls(module: str, getter: str, setter: str, is_per_thread: bool = False) -> Setting:
@@ -43,7 +55,7 @@ def _calls(module: str, getter: str, setter: str, is_per_thread: bool = False) -
         function = getattr(owner, setter)
         function(**value) if isinstance(value, dict) else function(value)
 
-    return Setting(module, getter, lambda m: getattr(m, getter)(), set_value, is_per_thread)
+    return Setting(module, getter, lambda m: getattr(m, getter)(), set_value, is_per_thread, setter)
 
 
 @dataclass(frozen=True)
@@ -89,7 +101,6 @@ _BY_PYTHON = Opens.THROUGH_PYTHON
 _PATHS = "basename commonpath dirname isabs join normcase normpath split splitext"
 _FILE_TESTS = "exists getsize isdir isfile"
 _KERAS_IMAGES = "load_img img_to_array array_to_img to_categorical"
-_KERAS_SETTINGS = ("_FLOATX", "_EPSILON", "_IMAGE_DATA_FORMAT")
 _TENSORFLOW = "tensorflow.python"
 
 LIBRARIES: dict[str, Library] = {
@@ -122,10 +133,14 @@ LIBRARIES: dict[str, Library] = {
         unseen_calls="popen system",
         settings=(
             _calls("csv", "field_size_limit", "field_size_limit"),
-            Setting("csv", "dialects", helpers.csv_dialects, helpers.register_csv_dialects),
+            Setting("csv", "dialects", helpers.csv_dialects, helpers.register_csv_dialects).set_by(
+                "register_dialect"
+            ),
             _calls("calendar", "firstweekday", "setfirstweekday"),
-            _calls("decimal", "getcontext", "setcontext", is_per_thread=True),
-            Setting("locale", "locale", helpers.locale_names, helpers.set_locale_names),
+            _calls("decimal", "getcontext", "setcontext", True).set_by("getcontext setcontext"),
+            Setting("locale", "locale", helpers.locale_names, helpers.set_locale_names).set_by(
+                "setlocale"
+            ),
             Setting("logging", "levels", helpers.log_levels, helpers.set_log_levels),
             Setting("logging", "off", lambda m: m.root.manager.disable, lambda m, v: m.disable(v)),
             Setting("logging", "warnings", helpers.logs_warnings, helpers.log_warnings),
@@ -179,11 +194,7 @@ LIBRARIES: dict[str, Library] = {
     "keras": Library(
         pure_calls={"keras": _KERAS_IMAGES},
         opens=_BY_PYTHON,
-        settings=tuple(
-            _attribute(module, name)
-            for module in ("keras.src.backend.config", "keras.src.backend_config")
-            for name in _KERAS_SETTINGS
-        ),
+        settings=_of_keras("keras.src.backend.config", "keras.src.backend_config"),
         has_public_settings=False,
         is_framework=True,
     ),
@@ -196,7 +207,11 @@ LIBRARIES: dict[str, Library] = {
         pure_modules="matplotlib.colors",
         pure_calls={"matplotlib.image": "imread", "matplotlib.pyplot": "imread"},
         opens=_BY_PYTHON,
-        settings=(Setting("matplotlib", "rcParams", helpers.plot_style, helpers.set_plot_style),),
+        settings=(
+            Setting("matplotlib", "rcParams", helpers.plot_style, helpers.set_plot_style).set_by(
+                "rcParams rc style"
+            ),
+        ),
     ),
     "nibabel": Library(pure_modules="nibabel"),
     "nltk": Library(settings=(_attribute("nltk.data", "path"),)),
@@ -205,7 +220,9 @@ LIBRARIES: dict[str, Library] = {
         pure_modules="numpy",
         opens=_BY_PYTHON,
         settings=(
-            Setting("numpy", "errors", helpers.error_modes, lambda m, v: m.seterr(**v), True),
+            Setting(
+                "numpy", "errors", helpers.error_modes, lambda m, v: m.seterr(**v), True, "seterr"
+            ),
             _calls("numpy", "get_printoptions", "set_printoptions", is_per_thread=True),
         ),
     ),
@@ -213,7 +230,11 @@ LIBRARIES: dict[str, Library] = {
         pure_modules="pandas",
         opens=_BY_PYTHON,
         unseen_calls="HDFStore read_feather read_hdf read_orc read_parquet",
-        settings=(Setting("pandas", "options", helpers.pandas_options, helpers.set_options),),
+        settings=(
+            Setting("pandas", "options", helpers.pandas_options, helpers.set_options).set_by(
+                "set_option reset_option"
+            ),
+        ),
     ),
     "PIL": Library(
         pure_modules="PIL",
@@ -274,7 +295,7 @@ LIBRARIES: dict[str, Library] = {
     "tf_keras": Library(
         pure_calls={"tf_keras": _KERAS_IMAGES},
         opens=_BY_PYTHON,
-        settings=tuple(_attribute("tf_keras.src.backend_config", n) for n in _KERAS_SETTINGS),
+        settings=_of_keras("tf_keras.src.backend_config"),
         has_public_settings=False,
         is_framework=True,
     ),
