@@ -3,6 +3,7 @@
 import functools
 import io
 import itertools
+import os
 import sqlite3
 import sys
 import tarfile
@@ -120,7 +121,8 @@ def test_a_handle_that_is_only_read_is_opened_in_each_worker(tmp_path, kind, how
         for _ in range(2):
             batches = take(loader)
             assert ids(batches) == [7 * n % COUNT for n in range(COUNT)]
-            assert len(pids(batches[12:])) >= 2
+            # A source's batches go to the workers in turn, and `map_fn`'s to whichever is free.
+            assert len(pids(batches[12:]) - {os.getpid()}) >= (1 if "map" in how else 2)
 
 
 def read_on(cursor, number):
