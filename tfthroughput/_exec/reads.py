@@ -12,13 +12,13 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
 from tfthroughput._reuse import files
-from tfthroughput._util import libraries
+from tfthroughput._util import audit_events, libraries
 from tfthroughput._util.imports import when_imported
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_called_from, is_user_file
@@ -179,9 +179,8 @@ _EVENTS = files.READ_EVENTS | {
 }
 
 
-def _audit(event: str, args: tuple[Any, ...], events: Set[str] = _EVENTS) -> None:
-    """Python also calls this as it exits, when the module's names are gone."""
-    if event not in events or (recorder := _recorder()) is None:
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if (recorder := _recorder()) is None:
         return
     if event in files.READ_EVENTS:
         if files.is_write(event, args):
@@ -202,7 +201,7 @@ def _audit(event: str, args: tuple[Any, ...], events: Set[str] = _EVENTS) -> Non
 
 @functools.cache
 def _listen() -> None:
-    sys.addaudithook(_audit)
+    audit_events.listen(_EVENTS.__contains__, _audit)
 
 
 def _wrap(owner: Any, name: str, note: Callable[[Recorder, Any], None]) -> None:

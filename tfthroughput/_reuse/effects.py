@@ -7,7 +7,6 @@ audit events.
 import functools
 import itertools
 import os
-import sys
 import threading
 import types
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from tfthroughput._reuse.files import Stamp
 from tfthroughput._reuse.keys import GENERATORS, is_users, mark_of
 from tfthroughput._reuse.program import Program
 from tfthroughput._state.large import ATOMS
+from tfthroughput._util import audit_events
 from tfthroughput._util.usercode import is_called_from, is_library
 
 # A pickle that names the user's classes brings in code that no key has read.
@@ -67,9 +67,13 @@ def note_file(path: str, stamp: Stamp | None = None) -> None:
         trace = trace.outer
 
 
+def _is_effect(event: str, starts: tuple[str, ...] = _EFFECT_EVENTS) -> bool:
+    return event == "open" or event.startswith(starts)
+
+
 def _audit(event: str, args: tuple[Any, ...], current: _Current = current) -> None:
     """Python also calls this as it exits, when the module's names are gone."""
-    if current.trace is None or not (event == "open" or event.startswith(_EFFECT_EVENTS)):
+    if current.trace is None:
         return
     if is_called_from(_INCIDENTAL) or (event == "pickle.find_class" and is_library(args[0])):
         return
@@ -83,7 +87,7 @@ def _audit(event: str, args: tuple[Any, ...], current: _Current = current) -> No
 @functools.cache
 def listen() -> None:
     """Starts to follow audit events. It cannot be undone."""
-    sys.addaudithook(_audit)
+    audit_events.listen(_is_effect, _audit)
 
 
 def checked(function: Any, program: Program) -> Any:

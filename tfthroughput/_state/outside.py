@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfthroughput._state.handles import BinaryFile
+from tfthroughput._util import audit_events
 from tfthroughput._util.log import logger as own_logger
 from tfthroughput._util.usercode import is_called_from
 
@@ -60,7 +61,7 @@ def watch_actions(is_watched: Callable[[str], bool], on_action: Callable[[str], 
         if action and is_watched(action) and not is_called_from(_INCIDENTAL):
             on_action(action)
 
-    sys.addaudithook(hook)
+    audit_events.listen({"open", *_ACTIONS}.__contains__, hook)
 
 
 class _Gate:

@@ -6,6 +6,7 @@ import stat
 import sys
 from typing import Any
 
+from tfthroughput._util import audit_events
 from tfthroughput._util.usercode import is_called_from
 
 _OWN_DESCRIPTORS = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/", "/dev/tty")
@@ -51,11 +52,11 @@ def refuse_pipes() -> None:
     """Makes this process raise `ReadsOnce` before it reads a pipe. It cannot be undone."""
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
-        is_read = event == "open" and not args[2] & os.O_WRONLY
+        is_read = not args[2] & os.O_WRONLY
         if is_read and _is_read_once(args[0]) and not is_called_from(_OWN_MODULES):
             raise ReadsOnce(
                 "standard input" if args[0] == 0 else f"the pipe {os.fsdecode(args[0])}"
             )
 
     sys.stdin = sys.__stdin__ = io.TextIOWrapper(io.BufferedReader(_NoInput()))  # type: ignore[misc]
-    sys.addaudithook(hook)
+    audit_events.listen("open".__eq__, hook)

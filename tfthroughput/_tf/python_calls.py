@@ -7,7 +7,6 @@ training process, as it would have without workers.
 import functools
 import os
 import stat
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from tfthroughput._exec.serialization import unpack
 from tfthroughput._speculate.guarded import guarded
 from tfthroughput._speculate.job import SourceJob
 from tfthroughput._state.pipes import ReadsOnce
+from tfthroughput._util import audit_events
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_called_from
 
@@ -78,7 +78,7 @@ class _Actions:
         self.refused: str | None = None
 
     def __call__(self, event: str, args: tuple[Any, ...]) -> None:
-        if not self.is_watching or (event != "open" and event not in _CHANGES):
+        if not self.is_watching:
             return
         writes = event != "open" or (args[2] & (os.O_WRONLY | os.O_RDWR) and args[0] != os.devnull)
         if writes and not is_called_from(("importlib.", "_frozen_importlib")):
@@ -88,7 +88,7 @@ class _Actions:
 
 @functools.cache
 def _watched_actions() -> _Actions:
-    sys.addaudithook(actions := _Actions())
+    audit_events.listen({"open", *_CHANGES}.__contains__, actions := _Actions())
     return actions
 
 
