@@ -101,7 +101,8 @@ class Epochs:
         return reading.is_probe or (may_peek and self.pipeline.runner.is_in_process)
 
     def is_peek(self, reader: Reader) -> bool:
-        is_first = reader.reading.is_probe or not self.has_stopped_early
+        must_go_on = self.has_stopped_early or self.pipeline.runner.removes_files
+        is_first = reader.reading.is_probe or not must_go_on
         return is_first and reader.delivered < reader.reading.peek_limit
 
     def begin_epoch(self) -> None:
@@ -199,7 +200,7 @@ class Epochs:
         while target and target.abandoned and target.abandoned[0][0] < number:
             self._repeat_abandoned(*target.abandoned.popleft(), reading)
         span = pipeline.span(number, reading)
-        if epoch and self._can_serve(epoch, span, position):
+        if not pipeline.has_read_old_files() and epoch and self._can_serve(epoch, span, position):
             epoch = pipeline.with_current_map(epoch, position)
             epoch.output.discard_until(position)
             return epoch

@@ -17,6 +17,7 @@ from tfthroughput._data.reading import Reading
 from tfthroughput._data.run import Run
 from tfthroughput._data.source_runner import SourceRunner
 from tfthroughput._data.source_stage import SourceStage
+from tfthroughput._exec.first_reads import FirstReads
 from tfthroughput._rewrite.build import never_ends
 from tfthroughput._speculate.mapping import MapStage
 from tfthroughput._state.source import Source
@@ -100,6 +101,8 @@ class Pipeline:
         if self.cache:
             self.cache.follow(self.runner)
         self.mapper = MapRunner(options, reuse[1]) if options.map_fn else None
+        self._runners = [runner for runner in (self.runner, self.mapper) if runner]
+        self._follow_files(FirstReads() if options.is_local else None)
         activity.register(self)
         _open.add(self)
 
@@ -142,6 +145,18 @@ class Pipeline:
         if self.cache:
             self.cache.resume_with(cache_origin, has_other_seeds=seeds != self.options.seeds)
         self.options = self.runner.options = replace(self.options, seeds=seeds)
+
+    def _follow_files(self, first_reads: FirstReads | None) -> None:
+        self._first_reads = first_reads
+        for runner in self._runners:
+            runner.pools.report_to(first_reads)
+
+    def has_read_old_files(self) -> bool:
+        """Says, to the first reader alone, whether wrapping has read files that differ now."""
+        is_in_workers = not any(runner.is_in_process for runner in self._runners)
+        is_old = bool(is_in_workers and self._first_reads and self._first_reads.have_changed())
+        self._follow_files(None)
+        return is_old
 
     def with_current_map(self, epoch: Epoch, position: int = 0) -> Epoch:
         """Returns an unread epoch, mapped anew if `map_fn` has changed since it was read ahead."""
@@ -222,7 +237,7 @@ class Pipeline:
 
     def status(self) -> activity.LoaderStatus:
         runner, plan = self.runner, self.runner.plan
-        all_stats = [owner.pools.stats for owner in (runner, self.mapper) if owner]
+        all_stats = [owner.pools.stats for owner in self._runners]
         lines: dict[tuple[str, int], float] = {}
         for line, seconds in (item for s in all_stats for item in list(s.line_seconds.items())):
             lines[line] = lines.get(line, 0.0) + seconds
@@ -248,8 +263,7 @@ class Pipeline:
 
     def close(self) -> None:
         _open.discard(self)
-        self.runner.pools.close()
-        if self.mapper:
-            self.mapper.pools.close()
+        for runner in self._runners:
+            runner.pools.close()
         if self.reuse:
             self.reuse.close()

@@ -6,6 +6,7 @@ from tfthroughput._core.stage import StageStats
 from tfthroughput._data.options import Options
 from tfthroughput._exec.autotuner import Autotuner
 from tfthroughput._exec.executor import Executor
+from tfthroughput._exec.first_reads import FirstReads
 from tfthroughput._exec.local import ThreadExecutor
 from tfthroughput._exec.pool import WorkerPool
 from tfthroughput._exec.process import ProcessExecutor
@@ -44,6 +45,9 @@ class Pools:
         self.audit = Audit(processes)
         self.thread_executor = ThreadExecutor()
         self.threads = WorkerPool(self.thread_executor, self.stats)
+
+    def report_to(self, first_reads: FirstReads | None) -> None:
+        self.workers.first_reads = self.leaders.first_reads = first_reads
 
     def close(self) -> None:
         for pool in (self.workers, self.leaders, self.threads):

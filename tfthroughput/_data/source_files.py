@@ -17,8 +17,7 @@ import psutil
 
 from tfthroughput._data.source_values import SourceValues
 from tfthroughput._exec.pool import WorkerPool
-from tfthroughput._exec.reads import FOLDER, Read, Recorder, Use, Watch, state_of
-from tfthroughput._reuse.files import Unstampable
+from tfthroughput._exec.reads import FOLDER, Read, Recorder, Use, Watch, state_now
 from tfthroughput._state.source import Source
 from tfthroughput._state.working_folder import WORKING_FOLDER
 from tfthroughput._util.log import tolerating
@@ -132,9 +131,9 @@ class SourceFiles:
             if whole in written or (
                 (is_new or (use, path) not in own) and not os.path.exists(path)
             ):
-                state = _now(use, path)
+                state = state_now(use, path)
             elif use is Use.LISTED and state and whole in homes:
-                made = {n for n in _now(use, path) if os.path.join(whole, n) in written}
+                made = {n for n in state_now(use, path) if os.path.join(whole, n) in written}
                 kept = {n for n in state if os.path.join(whole, n) not in written}
                 state = sorted(made | kept)
             record.append([use.name, path, list(state)])
@@ -149,7 +148,7 @@ class SourceFiles:
             return False
         is_on_the_way = (self._folder + os.sep).startswith(os.path.realpath(path) + os.sep)
         return is_on_the_way and all(
-            self._is_ours(os.path.join(path, part)) for part in _now(Use.LISTED, path)[1:]
+            self._is_ours(os.path.join(path, part)) for part in state_now(Use.LISTED, path)[1:]
         )
 
     def change_in(self, record: list[Any]) -> str | None:
@@ -159,7 +158,7 @@ class SourceFiles:
         has_lost_folder = False
         for name, path, before in record:
             use, before = Use[name], tuple(before)
-            now = _now(use, path)
+            now = state_now(use, path)
             if now != before and use is Use.LISTED:
                 names = set(now) ^ set(before)
                 names = {n for n in names if n == "." or not self._is_ours(os.path.join(path, n))}
@@ -181,10 +180,3 @@ class SourceFiles:
 def _is_data(path: Any) -> bool:
     """Tells whether a file is the user's data, and not code, or a library's settings or fonts."""
     return is_user_file(path) and not path.startswith(_SYSTEM) and not path.endswith(".py")
-
-
-def _now(use: Use, path: str) -> Any:
-    try:
-        return state_of(use, path)
-    except Unstampable:
-        return ("unknown",)

@@ -12,7 +12,7 @@ from tfthroughput._data.pipeline import Epoch, Pipeline
 from tfthroughput._data.plan import Plan
 from tfthroughput._data.reading import Reading
 from tfthroughput._data.source_runner import SourceRunner
-from tfthroughput._data.source_stage import SourceStage
+from tfthroughput._data.source_stage import SourceStage, StartAgain
 from tfthroughput._data.used_generators import first_unused_epoch
 from tfthroughput._exec.errors import WorkerError
 from tfthroughput._reuse.option import NEEDS_WORKERS, Request
@@ -106,6 +106,8 @@ def _tried(pipeline: Pipeline, epoch: Epoch, count: int) -> Epoch | None:
         if check and has_room and output.waiting and epoch.source.capture:
             check.begin()
         epoch.read_ahead(count)
+        if epoch.source.capture and pipeline.runner.is_in_process:  # It has met `StartAgain`.
+            return None
         error = output.ending
         is_empty = status.end is not None and not pipeline.steps_for(status.end.total)
         is_foreign = isinstance(error, _FOREIGN) or not (output.waiting or is_empty)
@@ -183,8 +185,9 @@ def dry_run(source: Source, options: Options) -> Plan:
         if runner.capture() and (runner.plan.strategy != "serial" or options.reuse):
             stage = SourceStage(runner, runner.start_run(0, options.seeds, Span()))
             with contextlib.closing(stage), contextlib.ExitStack() as checks:
-                _read_a_few(stage, runner)
-                if check := stage.start_check():
+                with contextlib.suppress(StartAgain):
+                    _read_a_few(stage, runner)
+                if check := not runner.is_in_process and stage.start_check():
                     checks.callback(check.close)
                     if _moves_source(pipeline, check) and check.has_set_up:
                         return dry_run(source, options)

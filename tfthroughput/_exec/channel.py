@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import pickle
 import queue
 import time
@@ -39,6 +40,7 @@ class Channel:
         self.busy_since: float | None = None
         self.seeking_since: float | None = None
         self._recorder: reads.Recorder | None = None
+        self._watched_results = math.inf
         self._logged: collections.deque[logs.Record] = collections.deque()
 
     def deliver(self, job: int, message: Any) -> None:
@@ -64,6 +66,9 @@ class Channel:
             self._send((self._job, Logged(records)))
         if self._recorder and isinstance(message, Result):
             message = replace(message, reads=self._recorder.take())
+            self._watched_results -= 1
+            if not self._watched_results:
+                self._stop_recorder()
         self._send((self._job, message))
 
     def has_message(self) -> bool:
@@ -107,16 +112,22 @@ class Channel:
     def _start_recorder(self, watch: reads.Watch) -> reads.Recorder:
         return reads.start_on_thread(watch)
 
+    def _stop_recorder(self) -> None:
+        if self._recorder:
+            reads.stop(self._recorder)
+        self._recorder = None
+
     def begin_job(self, start: Start) -> "Job":
         if start.watch is not reads.Watch.NOTHING:
             self._recorder = self._start_recorder(start.watch)
+            is_brief = start.watch is reads.Watch.START
+            self._watched_results = reads.FIRST_RESULTS if is_brief else math.inf
         return pickle.loads(start.job) if isinstance(start.job, bytes) else start.job
 
     def end_job(self) -> None:
         self.end_work()
-        if self._recorder:
-            reads.stop(self._recorder)
-        self.on_tick = self.seeking_since = self._recorder = None
+        self._stop_recorder()
+        self.on_tick = self.seeking_since = None
         self.definitions, self._logged = (), collections.deque()
 
     def serve(self) -> None:

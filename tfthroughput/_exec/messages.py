@@ -50,6 +50,10 @@ class Progress:
     """From a worker: it is getting on, although it has no result yet."""
 
 
+class Acts:
+    """From a worker: the user's code may write or delete something from now on."""
+
+
 class Began:
     """From a worker: it has reached the work during which the last worker died."""
 

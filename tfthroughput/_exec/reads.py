@@ -1,4 +1,4 @@
-"""Notes the files that a job reads and the folders that it lists, so that a cache can go stale.
+"""Notes the files that a job reads and the folders that it lists, so that a change to one is seen.
 
 Python's own reads show in audit events. Tests for a file, and libraries that open one from C,
 raise none. In a worker process those calls are wrapped. The user's own process is never patched:
@@ -8,6 +8,7 @@ there, the job's thread is profiled, and the paths that pass to and from librari
 import collections
 import enum
 import functools
+import math
 import os
 import sys
 import threading
@@ -39,6 +40,7 @@ _INCIDENTAL = (
 )
 _LOCKS = ("lock.mdb", "-shm")  # Readers of a database write to these.
 LONGEST_PATH = 1024
+_FIRST_PATHS, FIRST_RESULTS = 5000, 16
 FOLDER = (0,)  # The state of a folder that was only looked for.
 
 
@@ -55,6 +57,7 @@ class Watch(enum.Enum):
     """How closely a job's use of files is followed."""
 
     NOTHING = enum.auto()
+    START = enum.auto()  # As events, for the job's first results and paths.
     EVENTS = enum.auto()
     CALLS = enum.auto()  # As well as events. Worker processes always do both.
 
@@ -81,6 +84,14 @@ def state_of(use: Use, path: str) -> Any:
         raise files.Unstampable(path) from None
 
 
+def state_now(use: Use, path: str) -> Any:
+    """Like `state_of`, with a state of its own for what cannot be stamped."""
+    try:
+        return state_of(use, path)
+    except files.Unstampable:
+        return ("unknown",)
+
+
 class _Thread(threading.local):
     recorder: "Recorder | None" = None
     is_noting = False
@@ -99,17 +110,17 @@ def _recorder() -> "Recorder | None":
 
 
 class Recorder:
-    """The first use of each path in one job, leaving out those by the `incidental` modules."""
+    """The first use of each of `most` paths in a job, but not by the `incidental` modules."""
 
-    def __init__(self, incidental: tuple[str, ...] = ()) -> None:
-        self._incidental = incidental
+    def __init__(self, incidental: tuple[str, ...] = (), most: float = math.inf) -> None:
+        self._incidental, self._most = incidental, most
         self._seen: set[tuple[Use, str, str]] = set()
         self._unsent: collections.deque[Read] = collections.deque()
         self._has_waited = False
 
     def note(self, use: Use, value: Any) -> None:
         """Notes a path's state. Anything that is not a path is ignored."""
-        if not isinstance(value, str | bytes | os.PathLike):
+        if not isinstance(value, str | bytes | os.PathLike) or len(self._seen) >= self._most:
             return
         was_noting, _thread.is_noting = _thread.is_noting, True
         try:
@@ -156,7 +167,7 @@ class Recorder:
             for name in names:
                 if not name.endswith(".log"):
                     self.note(use, os.path.join(folder, name))
-            if (most := most - len(names)) < 0:
+            if (most := most - len(names)) < 0 or len(self._seen) >= self._most:
                 return
 
     def note_if_file(self, value: Any) -> None:
@@ -227,8 +238,11 @@ def _wrap(owner: Any, name: str, note: Callable[[Recorder, Any], None]) -> None:
 
 
 @functools.cache
-def _wrap_readers() -> None:
-    """Wraps the calls that test for files, and those that open them from C."""
+def wrap_readers() -> None:
+    """Wraps the calls that test for files, and those that open them from C.
+
+    Every worker process does, watched or not, since their fingerprints must agree.
+    """
     for name in ("stat", "lstat", "access"):
         _wrap(os, name, lambda recorder, path: recorder.note(Use.READ, path))
     for module, readers in _READERS.items():
@@ -260,12 +274,11 @@ def _profile(frame: FrameType, event: str, value: Any) -> None:
                 recorder.note_if_file(part)
 
 
-def start_in_process() -> Recorder:
+def start_in_process(watch: Watch) -> Recorder:
     """Starts to note what any thread of this worker process reads."""
     global _of_process
     _listen()
-    _wrap_readers()
-    _of_process = Recorder(_INCIDENTAL)
+    _of_process = Recorder(_INCIDENTAL, _FIRST_PATHS if watch is Watch.START else math.inf)
     return _of_process
 
 

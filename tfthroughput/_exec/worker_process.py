@@ -1,5 +1,6 @@
 """What runs in a worker process: its limits, its end of the pipe, and its exit."""
 
+import collections
 import ctypes
 import os
 import pickle
@@ -67,12 +68,13 @@ class ProcessChannel(Channel):
     def __init__(self, connection: Connection, leave: Callable[[], None]) -> None:
         super().__init__(self._write)
         self._connection, self._leave = connection, leave
-        self._writing = threading.Lock()
+        self._writing, self._unwritten = threading.RLock(), collections.deque[bytes]()
         self._maps: dict[Address, Any] = {}
         self._sampler = ActivitySampler(self)
         self._variables: Mapping[str, str] = {}
         _keep_freed_memory()
         keep_gpus_hidden()
+        reads.wrap_readers()
         if hasattr(os, "register_at_fork"):  # A process that the source forks must not hold it.
             os.register_at_fork(after_in_child=connection.close)
         threading.Thread(target=self._read, daemon=True).start()
@@ -80,8 +82,13 @@ class ProcessChannel(Channel):
     def _write(self, message: tuple[int, Any]) -> None:
         data = pickle.dumps(message, 5)
         with self._writing:
+            self._unwritten.append(data)
+            if len(self._unwritten) > 1:  # A finalizer has interrupted a write of this thread's.
+                return
             try:
-                self._connection.send_bytes(data)
+                while self._unwritten:
+                    self._connection.send_bytes(self._unwritten[0])
+                    self._unwritten.popleft()
             except OSError:
                 self._leave()
 
@@ -109,7 +116,7 @@ class ProcessChannel(Channel):
         return serialized_failure(error, self.definitions)
 
     def _start_recorder(self, watch: reads.Watch) -> reads.Recorder:
-        return reads.start_in_process()
+        return reads.start_in_process(watch)
 
     def begin_job(self, start: Start) -> Job:
         self._sampler.has_job.set()

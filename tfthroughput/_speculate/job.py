@@ -15,7 +15,7 @@ import numpy as np
 
 from tfthroughput._core import opaque, seeding
 from tfthroughput._exec.channel import Channel, Job
-from tfthroughput._exec.messages import Ready
+from tfthroughput._exec.messages import Acts, Ready
 from tfthroughput._rewrite.build import Rewrite
 from tfthroughput._rewrite.text import CodeKey, key_of, patched
 from tfthroughput._speculate.runtime import runtime
@@ -34,6 +34,7 @@ from tfthroughput._state import (
     watched,
 )
 from tfthroughput._state.own_settings import OwnSettings
+from tfthroughput._state.removals import Removals
 from tfthroughput._state.snapshot import Loaded, Snapshot
 from tfthroughput._state.span import Span
 from tfthroughput._state.walk import Walk
@@ -58,13 +59,17 @@ class SideEffects:
         actions: What that code has tried to do, or what the leader's cursor has done.
         only_reads: Whether the source's code shows no write to a database.
         has_acted: Whether any of the source's code may have, so that no task may be done twice.
+        on_first_action: Called as that becomes so.
         is_muted: Whether to drop all that the source prints or logs.
+        removals: Keeps the source from deleting or moving its input, in a job that asks for that.
     """
 
     def __init__(self) -> None:
         self.repeats = ""
         self.actions: list[str] = []
         self.only_reads = self.has_acted = self.is_muted = False
+        self.on_first_action: Callable[[], None] = lambda: None
+        self.removals = Removals()
         self._thread = threading.get_ident()
 
     def is_watched(self) -> bool:
@@ -80,8 +85,13 @@ class SideEffects:
             return False
         return self.is_watched() or not (self.has_acted or action == "starts a thread")
 
+    def note_acted(self) -> None:
+        had_acted, self.has_acted = self.has_acted, True
+        if not had_acted:
+            self.on_first_action()
+
     def on_action(self, action: str) -> None:
-        self.has_acted = True
+        self.note_acted()
         if not self.is_watched():
             return
         self.actions[:] = [action]
@@ -183,11 +193,12 @@ class SourceJob(Job):
     def load(self, channel: Channel) -> tuple[Loaded, Walk]:
         """Makes the copy, with the rewritten code in place and every random stream seeded."""
         effects = side_effects()
-        effects.repeats, effects.actions = "", []
+        effects.repeats, effects.actions, effects.has_acted = "", [], True  # Loading is no act.
         runtime.reset()
         scratch.stop()
         watched.Watched.on_read = None
         gc.collect()  # The last copy may hold what a process can open only once.
+        effects.removals.refuse, effects.removals.since_s = None, time.time()
         outside.tracks_offsets = self.tracks_scratch
         seeding.seed_all(self.key)  # Some objects seed themselves as they are unpickled.
         if self.variant:
@@ -224,7 +235,9 @@ class SourceJob(Job):
         channel.send(Ready())
         channel.forward_logs(effects.is_repeat)
         effects.repeats, effects.is_muted = self.repeats, bool(self.variant)
-        effects.has_acted = not outside.UNSEEN_ACTIONS.isdisjoint(walk.names)
+        effects.has_acted, effects.on_first_action = False, lambda: channel.send(Acts())
+        if not outside.UNSEEN_ACTIONS.isdisjoint(walk.names):
+            effects.note_acted()
         effects.only_reads = not handles.writes_sql(walk.names, walk.strings)
         return loaded, walk
 

@@ -1,0 +1,134 @@
+"""Sources that delete or move their files as they go, as the reader of a queue does."""
+
+import contextlib
+import itertools
+import os
+import random
+import shutil
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import pytest
+
+from tests.converter.helpers import load
+from tfthroughput import Loader, explain, to_tf_dataset
+from tfthroughput._util.notices import ConverterWarning
+
+COUNT = 24
+pytestmark = pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for number in range(COUNT):
+        (tmp_path / f"{number:02}.txt").write_text(str(number))
+    time.sleep(0.05)
+    return tmp_path
+
+
+def left_in(folder):
+    return sorted(int(path.stem) for path in folder.glob("*.txt"))
+
+
+def read(path):
+    load(0)
+    return int(path.read_text())
+
+
+def move(path):
+    shutil.move(path, path.with_suffix(".done"))
+
+
+def quietly(path):
+    with contextlib.suppress(BaseException):
+        os.remove(path)
+
+
+def before_yielding(folder, first, take):
+    for path in sorted(folder.glob("*.txt")):
+        if (number := read(path)) >= first:
+            take(path)
+        yield number
+
+
+def after_yielding(folder, first, take):
+    for path in sorted(folder.glob("*.txt")):
+        yield (number := read(path))
+        if number >= first:
+            take(path)
+
+
+def shuffled(folder, first):
+    paths = sorted(folder.glob("*.txt"))
+    random.shuffle(paths)
+    for count, path in enumerate(paths):
+        yield read(path)
+        if count >= first:
+            path.unlink()
+
+
+@pytest.mark.parametrize("take", [Path.unlink, move, quietly])
+@pytest.mark.parametrize("first", [0, 2, 9])
+@pytest.mark.parametrize("make", [before_yielding, after_yielding])
+def test_each_file_is_delivered_once_and_then_gone(folder, make, first, take):
+    with pytest.warns(ConverterWarning, match=f"deletes or moves `0{first}.txt`"):
+        numbers = [int(number) for number in to_tf_dataset(make(folder, first, take), workers=2)]
+    assert numbers == list(range(COUNT))
+    assert left_in(folder) == list(range(first))
+
+
+@pytest.mark.parametrize("wrap", [Loader, to_tf_dataset])
+@pytest.mark.parametrize("first", [0, 2, 9])
+def test_a_shuffled_queue_loses_nothing_to_a_peek(folder, wrap, first):
+    data = wrap(shuffled(folder, first), workers=2)
+    batches = iter(data)
+    peeked = int(next(batches))
+    time.sleep(1.0)
+    del batches
+    rest = [int(number) for number in data]
+    assert sorted({peeked, *rest}) == list(range(COUNT))
+    assert len(set(rest)) == len(rest)
+
+
+@pytest.mark.parametrize("options", [{"map_fn": abs}, {"shuffle_buffer": 3}, {"cache": True}])
+def test_later_stages_get_each_file_once(folder, options):
+    numbers = Loader(before_yielding(folder, 2, os.remove), workers=2, **options)
+    assert sorted(map(int, numbers)) == list(range(COUNT))
+
+
+def test_an_edit_does_not_have_the_queue_read_again(folder):
+    offset = [0]
+
+    def shifted():
+        for number in before_yielding(folder, 3, os.remove):
+            yield number, offset[0]
+
+    with Loader(shifted(), workers=2) as loader:
+        first = list(itertools.islice(loader, 10))
+        offset[0] = 1
+        assert [number for number, _ in first + list(loader)] == list(range(COUNT))
+
+
+def test_explain_removes_nothing(folder):
+    assert "deletes or moves" in str(explain(shuffled(folder, 2)))
+    assert left_in(folder) == list(range(COUNT))
+
+
+def through_temporary_files(folder):
+    for path in sorted(folder.glob("*.txt")):
+        own = Path(tempfile.mkdtemp(dir=folder))
+        shutil.copy2(path, own / "part")
+        os.replace(own / "part", own / "whole")
+        number = read(own / "whole")
+        shutil.rmtree(own)
+        yield number, os.getpid()
+
+
+def test_a_source_that_removes_its_own_temporary_files_stays_parallel(folder):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ConverterWarning)
+        numbers, pids = zip(*Loader(through_temporary_files(folder), workers=2), strict=True)
+    assert list(numbers) == list(range(COUNT))
+    assert len(set(pids)) > 1
