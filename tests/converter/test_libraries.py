@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.converter.helpers import ids, load, load_all, pids, take, without_pids
+from tests.converter.helpers import ids, load, load_all, output_of, pids, script, take, without_pids
 from tfthroughput import to_tf_dataset
 
 parallel = pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
@@ -118,3 +118,22 @@ def test_a_list_that_is_reordered_through_another_name_stays_parallel(form):
     rows = take(to_tf_dataset(getattr(Reshuffled(), form)(), workers=2), 20)
     assert ids(rows) == ids(itertools.islice(getattr(Reshuffled(), form)(), 20))
     assert len(pids(rows[-8:])) >= 2
+
+
+def test_a_compiled_function_that_the_script_imports_by_name_reaches_the_workers(tmp_path):
+    text = """
+    import os, time, warnings
+    from tfthroughput import Loader
+    import numpy as np
+    from cv2 import flip
+    from scipy.special import expit
+
+    def rows():
+        for number in range(20):
+            time.sleep(0.004)
+            yield flip(expit(np.array([[0.0, np.inf]])), 1)[0].tolist(), os.getpid()
+
+    values, pids = zip(*Loader(rows(), workers=2))
+    assert values == ([1.0, 0.5],) * 20 and len(set(pids)) > 1
+    """
+    output_of(script(tmp_path, text))

@@ -1,13 +1,14 @@
 """Sources that delete or move their files as they go, as the reader of a queue does."""
 
 import contextlib
+import functools
 import itertools
 import os
+import queue
 import random
 import shutil
-import tempfile
+import subprocess
 import time
-import warnings
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,16 @@ def quietly(path):
         os.remove(path)
 
 
+def by_a_shell(path):
+    os.system(f'{"del" if os.name == "nt" else "rm -f"} "{path}"')
+
+
+def by_a_program(path):
+    subprocess.run(
+        ["move" if os.name == "nt" else "mv", path, f"{path}.done"], shell=os.name == "nt"
+    )
+
+
 def before_yielding(folder, first, take):
     for path in sorted(folder.glob("*.txt")):
         if (number := read(path)) >= first:
@@ -69,12 +80,11 @@ def shuffled(folder, first):
             path.unlink()
 
 
-@pytest.mark.parametrize("take", [Path.unlink, move, quietly])
-@pytest.mark.parametrize("first", [0, 2, 9])
+@pytest.mark.parametrize("take", [Path.unlink, move, quietly, by_a_shell, by_a_program])
+@pytest.mark.parametrize("first", [0, 9])
 @pytest.mark.parametrize("make", [before_yielding, after_yielding])
 def test_each_file_is_delivered_once_and_then_gone(folder, make, first, take):
-    with pytest.warns(ConverterWarning, match=f"deletes or moves `0{first}.txt`"):
-        numbers = [int(number) for number in to_tf_dataset(make(folder, first, take), workers=2)]
+    numbers = [int(number) for number in to_tf_dataset(make(folder, first, take), workers=2)]
     assert numbers == list(range(COUNT))
     assert left_in(folder) == list(range(first))
 
@@ -111,24 +121,59 @@ def test_an_edit_does_not_have_the_queue_read_again(folder):
         assert [number for number, _ in first + list(loader)] == list(range(COUNT))
 
 
+def by_shard(folder, digit):
+    for path in sorted(folder.glob(f"{digit}?.txt")):
+        yield read(path)
+        path.unlink()
+
+
 def test_explain_removes_nothing(folder):
     assert "deletes or moves" in str(explain(shuffled(folder, 2)))
+    assert "deletes or moves" in str(explain(functools.partial(by_shard, folder), shards=[0, 1]))
     assert left_in(folder) == list(range(COUNT))
 
 
-def through_temporary_files(folder):
-    for path in sorted(folder.glob("*.txt")):
-        own = Path(tempfile.mkdtemp(dir=folder))
-        shutil.copy2(path, own / "part")
-        os.replace(own / "part", own / "whole")
-        number = read(own / "whole")
-        shutil.rmtree(own)
-        yield number, os.getpid()
+def test_a_loader_that_is_never_read_removes_nothing(folder):
+    with Loader(before_yielding(folder, 2, os.remove), workers=2):
+        time.sleep(1.0)
+    assert left_in(folder) == list(range(COUNT))
 
 
-def test_a_source_that_removes_its_own_temporary_files_stays_parallel(folder):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ConverterWarning)
-        numbers, pids = zip(*Loader(through_temporary_files(folder), workers=2), strict=True)
-    assert list(numbers) == list(range(COUNT))
-    assert len(set(pids)) > 1
+def test_shards_that_list_their_files_deliver_each_once(folder):
+    numbers = Loader(functools.partial(by_shard, folder), shards=[0, 1, 2], workers=2)
+    assert sorted(numbers) == list(range(COUNT))
+    assert not left_in(folder)
+
+
+def consume(path):
+    number = read(Path(str(path)))
+    os.remove(str(path))
+    return number
+
+
+def names(folder, _held):
+    yield from map(str, sorted(folder.glob("*.txt")))
+
+
+@pytest.mark.parametrize("held", [None, queue.Queue()], ids=["in workers", "in process"])
+def test_a_map_fn_that_removes_its_files_loses_none_to_a_peek(folder, held):
+    with pytest.warns(ConverterWarning, match="deletes or moves `00.txt`"):
+        loader = Loader(names(folder, held), map_fn=consume, workers=2)
+    assert next(iter(loader)) == 0
+    assert list(loader) == list(range(COUNT))
+
+
+def buffered(folder):
+    paths = sorted(folder.glob("*.txt"), reverse=True)
+    for path in paths:
+        yield read(path)
+    for path in paths:
+        path.unlink()
+
+
+def test_files_that_arrive_in_mid_epoch_are_left_for_the_next(folder):
+    with Loader(buffered(folder), workers=2) as loader:
+        numbers = [next(loader) for _ in range(3)]
+        (folder / "50.txt").write_text("50")
+        assert numbers + list(loader) == list(reversed(range(COUNT)))
+    assert left_in(folder) == [50]

@@ -98,10 +98,10 @@ class Epochs:
     def keeps_peek(self, reading: Reading) -> bool:
         """Says whether a peek's elements must be kept, since they are not to be made again."""
         may_peek = reading.peek_limit > 0 and not self.has_stopped_early
-        return reading.is_probe or (may_peek and self.pipeline.runner.is_in_process)
+        return reading.is_probe or (may_peek and self.pipeline.runs_own_objects)
 
     def is_peek(self, reader: Reader) -> bool:
-        must_go_on = self.has_stopped_early or self.pipeline.runner.removes_files
+        must_go_on = self.has_stopped_early or self.pipeline.files.has_removed
         is_first = reader.reading.is_probe or not must_go_on
         return is_first and reader.delivered < reader.reading.peek_limit
 
@@ -121,8 +121,9 @@ class Epochs:
         reading = reader.reading
         self._make_way(reader)
         self._undo_peek()
+        is_void = self.pipeline.is_first_epoch_void()
         epoch = self._where_it_stopped(reading) if reading.continues else None
-        epoch = epoch or self._from_the_start(reading)
+        epoch = epoch or self._from_the_start(reading, is_void)
         with self._lock:
             self._readers[reader] = None
         return epoch
@@ -189,7 +190,7 @@ class Epochs:
                 place = replace(place, run=None, position=epoch.position)
             self._bookmark.keep(place)
 
-    def _from_the_start(self, reading: Reading) -> Epoch:
+    def _from_the_start(self, reading: Reading, is_void: bool) -> Epoch:
         pipeline, target = self.pipeline, self._history.target
         if reading.calls_hooks and not self.hooks.has_begun:
             self.hooks.begin()
@@ -200,7 +201,7 @@ class Epochs:
         while target and target.abandoned and target.abandoned[0][0] < number:
             self._repeat_abandoned(*target.abandoned.popleft(), reading)
         span = pipeline.span(number, reading)
-        if not pipeline.has_read_old_files() and epoch and self._can_serve(epoch, span, position):
+        if epoch and not is_void and self._can_serve(epoch, span, position):
             epoch = pipeline.with_current_map(epoch, position)
             epoch.output.discard_until(position)
             return epoch

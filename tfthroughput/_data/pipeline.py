@@ -17,7 +17,7 @@ from tfthroughput._data.reading import Reading
 from tfthroughput._data.run import Run
 from tfthroughput._data.source_runner import SourceRunner
 from tfthroughput._data.source_stage import SourceStage
-from tfthroughput._exec.first_reads import FirstReads
+from tfthroughput._exec.file_use import FileUse
 from tfthroughput._rewrite.build import never_ends
 from tfthroughput._speculate.mapping import MapStage
 from tfthroughput._state.source import Source
@@ -102,7 +102,9 @@ class Pipeline:
             self.cache.follow(self.runner)
         self.mapper = MapRunner(options, reuse[1]) if options.map_fn else None
         self._runners = [runner for runner in (self.runner, self.mapper) if runner]
-        self._follow_files(FirstReads() if options.is_local else None)
+        self.files = FileUse()
+        for runner in self._runners:
+            runner.pools.report_to(self.files, runner.stay_in_process)
         activity.register(self)
         _open.add(self)
 
@@ -127,6 +129,11 @@ class Pipeline:
         return not (self.cache or self.options.shuffle_buffer or self.options.share[1] > 1)
 
     @property
+    def runs_own_objects(self) -> bool:
+        """Whether the source or `map_fn` runs in this process, where no call can be taken back."""
+        return any(runner.is_in_process for runner in self._runners)
+
+    @property
     def needs_history(self) -> bool:
         """Whether an epoch may depend on the earlier ones having been run."""
         runner = self.runner
@@ -146,17 +153,9 @@ class Pipeline:
             self.cache.resume_with(cache_origin, has_other_seeds=seeds != self.options.seeds)
         self.options = self.runner.options = replace(self.options, seeds=seeds)
 
-    def _follow_files(self, first_reads: FirstReads | None) -> None:
-        self._first_reads = first_reads
-        for runner in self._runners:
-            runner.pools.report_to(first_reads)
-
-    def has_read_old_files(self) -> bool:
-        """Says, to the first reader alone, whether wrapping has read files that differ now."""
-        is_in_workers = not any(runner.is_in_process for runner in self._runners)
-        is_old = bool(is_in_workers and self._first_reads and self._first_reads.have_changed())
-        self._follow_files(None)
-        return is_old
+    def is_first_epoch_void(self) -> bool:
+        """Says whether what wrapping has read must be read again. Call it as each reader comes."""
+        return self.files.end(can_start_again=self.options.is_local and not self.runs_own_objects)
 
     def with_current_map(self, epoch: Epoch, position: int = 0) -> Epoch:
         """Returns an unread epoch, mapped anew if `map_fn` has changed since it was read ahead."""

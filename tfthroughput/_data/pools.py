@@ -1,12 +1,13 @@
 """The worker pools of the source's stage, or of `map_fn`'s."""
 
 import threading
+from collections.abc import Callable
 
 from tfthroughput._core.stage import StageStats
 from tfthroughput._data.options import Options
 from tfthroughput._exec.autotuner import Autotuner
 from tfthroughput._exec.executor import Executor
-from tfthroughput._exec.first_reads import FirstReads
+from tfthroughput._exec.file_use import FileUse
 from tfthroughput._exec.local import ThreadExecutor
 from tfthroughput._exec.pool import WorkerPool
 from tfthroughput._exec.process import ProcessExecutor
@@ -14,6 +15,8 @@ from tfthroughput._speculate.audit import Audit
 from tfthroughput._speculate.job import JOB_MODULES
 
 _BLOCKS_IN_TRANSIT = 7  # Between a worker and the training step, apart from the prefetch buffer.
+_REMOVES = "it deletes or moves `{}`, which cannot be done twice"
+_REMOVE_LATER = "Leave the files where they are until the epoch has ended."
 
 
 class Pools:
@@ -46,8 +49,11 @@ class Pools:
         self.thread_executor = ThreadExecutor()
         self.threads = WorkerPool(self.thread_executor, self.stats)
 
-    def report_to(self, first_reads: FirstReads | None) -> None:
-        self.workers.first_reads = self.leaders.first_reads = first_reads
+    def report_to(self, files: FileUse, stay_in_process: Callable[[str, str], None]) -> None:
+        """Has the workers' use of files noted. `stay_in_process` takes a reason and a remedy."""
+        for pool in (self.workers, self.leaders):
+            pool.files = files
+            pool.on_removal = lambda name: stay_in_process(_REMOVES.format(name), _REMOVE_LATER)
 
     def close(self) -> None:
         for pool in (self.workers, self.leaders, self.threads):

@@ -57,7 +57,7 @@ class Reviser:
             runner.notify_once(_UNSEEN.format(edit.name))
             return epoch
         timed = TimedEdit(len(run.edits), edit.name, edit.patch)
-        can_replay = pipeline.is_in_step and not runner.removes_files
+        can_replay = pipeline.is_in_step and not pipeline.files.has_removed
         if can_replay and (is_affordable or edit.moves_source):
             if not is_affordable and replay_s:
                 runner.notify_once(_SLOW.format(edit.name))

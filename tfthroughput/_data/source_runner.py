@@ -49,8 +49,6 @@ class SourceRunner:
         scratch: What has been learnt about scratch attributes, as in `Limits`.
         hidden: The state that the audit has found, after which no new run may use workers.
         edited: The names of what has been edited in mid-epoch, and passed on late.
-        is_planning: Whether nothing can have been delivered yet. Notices are held back till then.
-        removes_files: Whether a leader has to use up the source's files, and so cannot go back.
     """
 
     def __init__(self, source: Source, options: Options, reuse: "StageReuse | None" = None) -> None:
@@ -64,7 +62,7 @@ class SourceRunner:
         self._first_run_of: dict[bytes, tuple[int, ...]] = {}  # By a held generator's state.
         self._is_proven = False
         self._notices: set[str] = set()
-        self.is_planning, self.removes_files = True, False
+        self._is_quiet = True
         self._rewinds: bool | None = None
         self.scratch = "unknown"
         self.hidden: Refusal | None = None
@@ -117,13 +115,13 @@ class SourceRunner:
         return result.details or "callable"  # After a failure, the first epoch meets it again.
 
     def notify_once(self, message: str) -> None:
-        if message not in self._notices and not self.is_planning:
+        if message not in self._notices and not self._is_quiet:
             notify(message)
         self._notices.add(message)
 
     def announce(self) -> None:
         """Gives the notices that were held back while planning could still fail."""
-        self.is_planning = False
+        self._is_quiet = False
         for message in sorted(self._notices):
             notify(message)
 
@@ -240,8 +238,6 @@ class SourceRunner:
         jumps = share[1] > 1 and rewrite is not None and rewrite.one_per_iteration
         is_proven = jumps or self._is_proven
         limits = Limits(share=share, may_jump=jumps, is_proven=is_proven, scratch=self.scratch)
-        if self.removes_files:
-            limits = Limits(share=share, serial_from=0, may_remove=True)
         if (size := self.options.batch_size) and not run.lead % size:
             limits = replace(limits, batch_size=size)
         return LeaderJob(

@@ -21,7 +21,6 @@ from tfthroughput._speculate.stream_stage import EpochStatus, StreamStage
 from tfthroughput._state import snapshot
 from tfthroughput._state.large import is_writable_map
 from tfthroughput._state.pipes import what_is_read_once
-from tfthroughput._state.removals import file_to_remove
 from tfthroughput._state.snapshot import Capture
 
 _LOADS_ALL = "Each host has to load all of this source, and keeps its own share."
@@ -31,7 +30,6 @@ _CATCHES_UP = (
 _KEEP_NUMBERS = "Keep only numbers, lists and arrays from one epoch to the next."
 _SAVE_IT = f"Save that input to a file first, or {USE_MAP_FN}"
 _WRITE_IT_FIRST = f"If it needs only to change a batch, change a copy of that. Or {USE_MAP_FN}"
-_REMOVE_LATER = "Leave the files where they are until the epoch has ended."
 _TOO_LATE = (
     "After {} elements that depended on random draws, it turns out that the source {}. A worker "
     "cannot do that for it, and none has. Pass `workers=0`."
@@ -40,10 +38,6 @@ _LATE = (
     "`{}` was changed while the source was running. The new value is used from batch {} on; those "
     "before it had been read ahead. Later changes to it may be as late."
 )
-
-
-class StartAgain(Exception):
-    """The source has been moved to this process while it was tried. What it gave is void."""
 
 
 class SourceStage(Stage):
@@ -90,7 +84,7 @@ class SourceStage(Stage):
             runner.notify_once(_LOADS_ALL)
         if isinstance(job, LeaderJob):
             try:
-                yield from self._sparing_files(job)
+                yield from self._from_copy(job)
                 return
             except (RuntimeError, ValueError) as error:
                 if (refusal := self._why_not_in_workers(error)) is None:
@@ -135,25 +129,6 @@ class SourceStage(Stage):
                 yield from [block.copy() for block in blocks] + stacker.flush()
         yield from stacker.flush()
         self.status.end = End(total)
-
-    def _sparing_files(self, job: LeaderJob) -> Blocks:
-        """Reads a copy, which stops before it first deletes or moves one of the source's files."""
-        runner = self._runner
-        try:
-            yield from self._from_copy(job)
-            return
-        except RuntimeError as error:
-            if (name := file_to_remove(error)) is None:
-                raise
-        why = f"it deletes or moves `{name}`, which cannot be done twice"
-        if runner.is_planning:
-            runner.stay_in_process(why, _REMOVE_LATER)
-            raise StartAgain
-        runner.removes_files, self.run.is_clean = True, False
-        runner.note_serial(Refusal(why, _REMOVE_LATER))
-        self._job = runner.job_for(self.run)  # Only a copy makes the same draws again.
-        assert isinstance(self._job, LeaderJob)
-        yield from self._from_copy(self._job)
 
     def _from_copy(self, job: LeaderJob) -> Blocks:
         runner, run, status = self._runner, self.run, self.status

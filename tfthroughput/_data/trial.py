@@ -12,9 +12,10 @@ from tfthroughput._data.pipeline import Epoch, Pipeline
 from tfthroughput._data.plan import Plan
 from tfthroughput._data.reading import Reading
 from tfthroughput._data.source_runner import SourceRunner
-from tfthroughput._data.source_stage import SourceStage, StartAgain
+from tfthroughput._data.source_stage import SourceStage
 from tfthroughput._data.used_generators import first_unused_epoch
 from tfthroughput._exec.errors import WorkerError
+from tfthroughput._exec.file_use import StartAgain
 from tfthroughput._reuse.option import NEEDS_WORKERS, Request
 from tfthroughput._speculate.start_check import StartCheck
 from tfthroughput._state.source import Source
@@ -67,6 +68,7 @@ def first_epoch(pipeline: Pipeline, count: int, bookmark: Bookmark | None) -> Ep
 def _planned(pipeline: Pipeline, bookmark: Bookmark | None) -> Epoch:
     """Makes the plan for the source as it is now, and returns its first epoch, unread."""
     runner, options = pipeline.runner, pipeline.options
+    pipeline.files.begin()
     with runner.unchanged():
         runner.make_plan()
         borrow_iterators(runner, bookmark)
@@ -106,7 +108,7 @@ def _tried(pipeline: Pipeline, epoch: Epoch, count: int) -> Epoch | None:
         if check and has_room and output.waiting and epoch.source.capture:
             check.begin()
         epoch.read_ahead(count)
-        if epoch.source.capture and pipeline.runner.is_in_process:  # It has met `StartAgain`.
+        if pipeline.files.is_void:
             return None
         error = output.ending
         is_empty = status.end is not None and not pipeline.steps_for(status.end.total)
@@ -182,12 +184,13 @@ def dry_run(source: Source, options: Options) -> Plan:
         runner = pipeline.runner
         runner.pools.workers.is_trial = runner.pools.leaders.is_trial = True
         runner.make_plan()
+        pipeline.files.begin()
         if runner.capture() and (runner.plan.strategy != "serial" or options.reuse):
             stage = SourceStage(runner, runner.start_run(0, options.seeds, Span()))
             with contextlib.closing(stage), contextlib.ExitStack() as checks:
                 with contextlib.suppress(StartAgain):
                     _read_a_few(stage, runner)
-                if check := not runner.is_in_process and stage.start_check():
+                if check := not pipeline.files.is_void and stage.start_check():
                     checks.callback(check.close)
                     if _moves_source(pipeline, check) and check.has_set_up:
                         return dry_run(source, options)

@@ -5,6 +5,7 @@ import contextlib
 import math
 import pickle
 import queue
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,18 @@ from typing import Any
 from tfthroughput._core.shared_memory import Address
 from tfthroughput._exec import logs, reads
 from tfthroughput._exec.errors import summary_of
-from tfthroughput._exec.messages import Began, Failure, Idle, Logged, Result, Start, Stop, Task
+from tfthroughput._exec.messages import (
+    Began,
+    Failure,
+    GoAhead,
+    Idle,
+    Logged,
+    MayRemove,
+    Result,
+    Start,
+    Stop,
+    Task,
+)
 
 
 class Stopped(GeneratorExit):
@@ -33,7 +45,8 @@ class Channel:
     def __init__(self, send: Callable[[tuple[int, Any]], None]) -> None:
         self._send = send
         self._inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-        self._job, self._stopped_job = -1, -2
+        self._job, self._stopped_job, self._allowed_job = -1, -2, -2
+        self._answered = threading.Condition()
         self.on_tick: Callable[[], None] | None = None
         self.definitions: Sequence[Any] = ()
         self.waited_s = self.busy_s = 0.0
@@ -45,9 +58,24 @@ class Channel:
 
     def deliver(self, job: int, message: Any) -> None:
         """Called from another thread with each message that arrives."""
-        if isinstance(message, Stop):
-            self._stopped_job = job
-        self._inbox.put((job, message))
+        if isinstance(message, Stop | GoAhead):
+            with self._answered:
+                if isinstance(message, Stop):
+                    self._stopped_job = job
+                else:
+                    self._allowed_job = job
+                self._answered.notify_all()
+        if not isinstance(message, GoAhead):
+            self._inbox.put((job, message))
+
+    def ask_to_remove(self, name: str) -> None:
+        """Waits, on any thread, until the job may delete or move files. Or raises `Stopped`."""
+        if self._allowed_job != (job := self._job):
+            self.send(MayRemove(name))
+            with self._answered:
+                self._answered.wait_for(lambda: job <= max(self._allowed_job, self._stopped_job))
+            if self._allowed_job != job:
+                raise Stopped
 
     @property
     def is_stopped(self) -> bool:

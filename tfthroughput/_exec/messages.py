@@ -54,6 +54,17 @@ class Acts:
     """From a worker: the user's code may write or delete something from now on."""
 
 
+@dataclass(frozen=True)
+class MayRemove:
+    """From a worker: the user's code would delete or move this file. It waits for `GoAhead`."""
+
+    name: str
+
+
+class GoAhead:
+    """To a worker: the answer to `MayRemove`. It holds for the rest of the job."""
+
+
 class Began:
     """From a worker: it has reached the work during which the last worker died."""
 

@@ -13,7 +13,7 @@ from tfthroughput._core.shared_memory import Segment, SegmentPool
 from tfthroughput._core.stage import StageStats
 from tfthroughput._exec.channel import Job
 from tfthroughput._exec.executor import Executor, Worker, version_of
-from tfthroughput._exec.first_reads import FirstReads
+from tfthroughput._exec.file_use import FileUse
 from tfthroughput._exec.messages import Start
 from tfthroughput._exec.reads import Read, Watch
 from tfthroughput._exec.serialization import Serialized, unpack
@@ -35,7 +35,8 @@ class WorkerPool:
         watch: How closely jobs follow their use of files.
         is_trial: As in `Start`.
         on_reads: Gets what they find, before the results that it bears on are passed on.
-        first_reads: If it is set, gets what they find at their start, even if they are not watched.
+        files: The loader's record, for which the start of its first jobs is watched in any case.
+        on_removal: Moves the stage to this process, since it would delete the file of this name.
     """
 
     def __init__(self, executor: Executor, stats: StageStats, most_lent: int = 0) -> None:
@@ -44,7 +45,8 @@ class WorkerPool:
         self.reported_deaths: set[str] = set()
         self.watch, self.is_trial = Watch.NOTHING, False
         self.on_reads: Callable[[tuple[Read, ...]], None] = lambda reads: None
-        self.first_reads: FirstReads | None = None
+        self.files = FileUse()
+        self.on_removal: Callable[[str], None] = lambda name: None
         self._idle: list[Worker] = []
         self._versions: dict[str, object] = {}  # Of the modules that its workers have imported.
         self._is_closed = False
@@ -62,14 +64,9 @@ class WorkerPool:
             idle = self._idle.pop() if self._idle else None
         worker = idle or self.executor.start(job)
         worker.job, worker.activity, worker.has_begun = next(_job_numbers), None, False
-        watch = Watch.START if self.first_reads and self.watch is Watch.NOTHING else self.watch
+        watch = Watch.START if self.files.is_unread and self.watch is Watch.NOTHING else self.watch
         worker.send(replace(start, watch=watch, is_trial=self.is_trial))
         return worker
-
-    def note_reads(self, reads: tuple[Read, ...]) -> None:
-        if self.first_reads:
-            self.first_reads.reads += reads
-        self.on_reads(reads)
 
     def release(self, worker: Worker) -> None:
         with self._lock:

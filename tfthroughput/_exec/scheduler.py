@@ -99,8 +99,8 @@ class Scheduler:
         self._has_warned = False
         self.tasks: dict[int, Pending] = {}
         self.load: dict[Worker, int] = {}
-        if pool.first_reads:
-            pool.first_reads.schedulers.add(self)
+        if pool.files.is_unread:
+            pool.files.schedulers.add(self)
 
     @property
     def _size(self) -> int:
@@ -249,7 +249,8 @@ class Scheduler:
             self.load[worker] -= 1
             worker.has_begun = False
             if message.reads:
-                self.pool.note_reads(message.reads)
+                self.pool.files.add(message.reads)
+                self.pool.on_reads(message.reads)
                 message = replace(message, reads=())
             self._record(self.tasks[message.number], message)
         elif isinstance(message, messages.Activity):
@@ -267,8 +268,10 @@ class Scheduler:
         elif isinstance(message, messages.Quickened):
             self.pool.stats.quicker_calls |= {message.name}
         elif isinstance(message, messages.Acts):
-            if self.pool.first_reads:
-                self.pool.first_reads.has_acted = True
+            self.pool.files.has_acted = True
+        elif isinstance(message, messages.MayRemove):
+            self.pool.files.allow_removal(lambda: self.pool.on_removal(message.name))
+            worker.send(messages.GoAhead())
         elif isinstance(message, messages.Began):
             worker.has_begun = True
         elif not isinstance(message, messages.Ready):

@@ -61,7 +61,7 @@ class SideEffects:
         has_acted: Whether any of the source's code may have, so that no task may be done twice.
         on_first_action: Called as that becomes so.
         is_muted: Whether to drop all that the source prints or logs.
-        removals: Keeps the source from deleting or moving its input, in a job that asks for that.
+        removals: Holds the source up before it deletes or moves its input.
     """
 
     def __init__(self) -> None:
@@ -198,7 +198,7 @@ class SourceJob(Job):
         scratch.stop()
         watched.Watched.on_read = None
         gc.collect()  # The last copy may hold what a process can open only once.
-        effects.removals.refuse, effects.removals.since_s = None, time.time()
+        effects.removals.before, effects.removals.since_s = None, time.time()
         outside.tracks_offsets = self.tracks_scratch
         seeding.seed_all(self.key)  # Some objects seed themselves as they are unpickled.
         if self.variant:
@@ -238,6 +238,7 @@ class SourceJob(Job):
         effects.has_acted, effects.on_first_action = False, lambda: channel.send(Acts())
         if not outside.UNSEEN_ACTIONS.isdisjoint(walk.names):
             effects.note_acted()
+        effects.removals.before = None if self.repeats else channel.ask_to_remove
         effects.only_reads = not handles.writes_sql(walk.names, walk.strings)
         return loaded, walk
 

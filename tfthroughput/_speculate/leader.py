@@ -13,7 +13,7 @@ from tfthroughput._exec.messages import Began, Progress
 from tfthroughput._exec.sender import Chunk, ElementSender
 from tfthroughput._speculate.audit import stateful_memo
 from tfthroughput._speculate.controller import Controller, Forwarded
-from tfthroughput._speculate.job import SourceJob, side_effects
+from tfthroughput._speculate.job import SourceJob
 from tfthroughput._speculate.messages import (
     Cleared,
     End,
@@ -30,7 +30,6 @@ from tfthroughput._speculate.shards import SeededShards
 from tfthroughput._speculate.steering import Edited, PendingEdits, TimedEdit
 from tfthroughput._state import large, memos, scratch
 from tfthroughput._state.journal import Journal
-from tfthroughput._state.removals import RemovesFile
 from tfthroughput._state.source import ENDED, Source, interleave
 from tfthroughput._util.log import tolerating
 
@@ -53,12 +52,6 @@ class _Stream:
         self.pending: Sized = ()  # While it has anything, `after_element` misses no element.
         self.before_element: Callable[[int], None] | None = None
         self.after_element: Callable[[], None] = lambda: None
-        self._refused: RemovesFile | None = None
-
-    def refuse_removal(self, name: str) -> None:
-        """Ends the stream, even if the source catches this."""
-        self._refused = RemovesFile(name)
-        raise self._refused
 
     def run(self, send_all: Callable[[], End]) -> None:
         try:
@@ -68,7 +61,7 @@ class _Stream:
             raise
         except BaseException as error:  # `sys.exit` in the source must be reported too.
             end, failure = None, self._channel.failure(error)
-        self.sender.end(end, self._channel.failure(self._refused) if self._refused else failure)
+        self.sender.end(end, failure)
 
     def send(self, start: Callable[[], Iterator[Any]], held: list[Any]) -> int:
         """Returns how many elements there were. `held` are the source's random generators."""
@@ -80,8 +73,6 @@ class _Stream:
             channel.send(Began())
         sender.wait_for_room()
         for element in start():
-            if self._refused:
-                raise self._refused
             self.position = position = position + 1
             if self.before_element and position > limits.skip and not position % limits.batch_size:
                 self.before_element(position)
@@ -147,7 +138,6 @@ class _Leader:
             channel, stream.sender, job.rewrite, job.limits, self._edits.waiting, self._edit_loop
         )
         self._has_hidden_state = False
-        side_effects().removals.refuse = None if job.limits.may_remove else stream.refuse_removal
         stream.pending = self._edits.waiting
         stream.before_element, stream.after_element = self._journal.note, self._after_element
         stream.sender.on_message, stream.sender.before_send = self._on_message, self._send_journal

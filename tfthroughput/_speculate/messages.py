@@ -24,7 +24,6 @@ class Limits:
         serial_from: The first iteration that may not go to workers.
         is_proven: Whether workers have done well before, so that no warm-up is needed.
         is_retry: Whether the last leader died.
-        may_remove: Whether the source may delete or move files that were there before it.
         scratch: Whether scratch attributes are "tracked", "unknown" so far, or there are "none".
     """
 
@@ -36,7 +35,6 @@ class Limits:
     serial_from: int | None = None
     is_proven: bool = False
     is_retry: bool = False
-    may_remove: bool = False
     scratch: str = "unknown"
 
 

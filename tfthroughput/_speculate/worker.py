@@ -165,7 +165,7 @@ class _Worker:
             self._edits = PendingEdits(ledger, self._job.edits)
             runtime.reset(self._next_iteration, full=False)
             runtime.once = self._lines
-            side_effects().removals.refuse = _leave_to_leader
+            side_effects().removals.before = _leave_to_leader
             runtime.at_yield = self._edit_between_elements if self._job.edits else None
             if self._job.tracks_scratch:
                 runtime.tracker = Tracker(self.rewrite.lasting_attributes, runtime.is_in_payload)

@@ -206,6 +206,8 @@ class SourcePickler(cloudpickle.Pickler):
             )
         if isinstance(value, types.FunctionType | type):
             return self._definition(value)
+        if isinstance(value, types.BuiltinFunctionType | np.ufunc) and (home := _home_of(value)):
+            return getattr, (home, value.__name__)
         if isinstance(value, types.CodeType):
             return reduce_code(value)
         if isinstance(value, types.ModuleType):
@@ -352,6 +354,18 @@ def _compiled_module_of(ffi: Any) -> types.ModuleType | None:
     modules = (m for m in list(sys.modules.values()) if type(m) is types.ModuleType)
     found = (m for m in modules if vars(m).get("ffi") is ffi and "lib" in vars(m))
     return next((m for m in found if not str(vars(m).get("__file__")).endswith(".py")), None)
+
+
+def _home_of(function: Any) -> types.ModuleType | None:
+    """Returns the module of a compiled function that names none, as OpenCV's and SciPy's do not.
+
+    `pickle` would take the first module that has imported it, which may be the main script.
+    """
+    if getattr(function, "__module__", None) or getattr(function, "__self__", None) is not None:
+        return None
+    modules = (m for m in list(sys.modules.values()) if type(m) is types.ModuleType)
+    holders = (m for m in modules if vars(m).get(function.__name__) is function)
+    return next((m for m in holders if is_library(m.__name__)), None)
 
 
 def _shared_generator(number: int) -> Any:

@@ -1,0 +1,77 @@
+"""What a loader's workers do with files, as far as it decides whether its source can start again.
+
+Plain code touches no file until it is asked for a batch, while wrapping runs the start at once.
+"""
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+from tfthroughput._exec.reads import Read, Use, state_now
+
+
+class StartAgain(Exception):
+    """A stage has been moved to this process before its first reader came. What it gave is void."""
+
+
+class _Scheduler(Protocol):
+    def wait(self, timeout_s: float) -> bool: ...
+
+
+class FileUse:
+    """The record for one loader.
+
+    Attributes:
+        is_unread: Whether wrapping has begun an epoch, and no reader has come. Only then is the
+            rest of the record kept, apart from `has_removed`.
+        is_void: Whether `StartAgain` has been raised, which a later stage may hold up.
+        schedulers: Those of the workers.
+        has_acted: Whether the user's code may have written something. A change to a file may then
+            be its own, and running its start again would make that twice.
+        has_removed: Whether it has been let delete or move a file.
+    """
+
+    def __init__(self) -> None:
+        self.is_unread = self.is_void = self.has_acted = self.has_removed = False
+        self.schedulers = weakref.WeakSet[_Scheduler]()
+        self._reads: list[Read] = []
+
+    def begin(self) -> None:
+        self.is_unread, self.is_void, self.has_acted, self._reads = True, False, False, []
+
+    def add(self, reads: tuple[Read, ...]) -> None:
+        if self.is_unread:
+            self._reads += reads
+
+    def allow_removal(self, stay_in_process: Callable[[], None]) -> None:
+        """Raises `StartAgain` if the user's own objects can still take over, and lose nothing."""
+        if self.is_unread:
+            self.is_void = True
+            stay_in_process()
+            raise StartAgain
+        self.has_removed = True
+
+    def end(self, can_start_again: bool) -> bool:
+        """Returns whether what was read is void. No other thread may be reading the stages."""
+        try:
+            return self.is_unread and can_start_again and self._has_changed()
+        except StartAgain:
+            return True
+        finally:
+            self.is_unread, self._reads = False, []
+
+    def _has_changed(self) -> bool:
+        self._catch_up()
+        has_changed = not self.has_acted and any(
+            state != state_now(use, os.path.join(folder, path))
+            for use, folder, path, state in self._reads
+            if use is not Use.WRITTEN
+        )
+        self._catch_up()  # A worker says that it will act before it does.
+        return has_changed and not self.has_acted
+
+    def _catch_up(self) -> None:
+        for scheduler in list(self.schedulers):
+            while scheduler.wait(0.0):
+                pass
