@@ -19,9 +19,7 @@ _NUMBER = struct.Struct("d")
 _SPARE = struct.Struct("id")  # Whether a `RandomState` keeps a normal draw, and that draw.
 
 
-@functools.lru_cache(maxsize=256)
 def _memory(address: int, size: int) -> memoryview:
-    """Making this view calls every audit hook. Use it only while its owner is known to live."""
     return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
 
 
@@ -52,23 +50,38 @@ def spare_offset() -> int | None:
     return None
 
 
-def read(generator: Any) -> bytes | None:
-    """Returns the whole state; None if this is another kind of generator."""
+@functools.lru_cache(maxsize=256)
+def _views(generator: Any, _source: Any) -> tuple[memoryview, memoryview | None] | None:
+    """Returns a generator's words and spare draw. The key keeps their owners alive."""
     if (offset := spare_offset()) is None or (address := _words_of(generator)) is None:
         return None
-    words = bytes(_memory(address, _BYTES))
-    if type(generator) is np.random.RandomState:
-        return words + _memory(id(generator) + offset, _SPARE.size)
+    has_spare = type(generator) is np.random.RandomState
+    spare = _memory(id(generator) + offset, _SPARE.size) if has_spare else None
+    return _memory(address, _BYTES), spare
+
+
+def _views_of(generator: Any) -> tuple[memoryview, memoryview | None] | None:
+    if (kind := type(generator)) is np.random.RandomState:
+        return _views(generator, generator._bit_generator)  # That can be replaced.
+    return _views(generator, None) if kind in (random.Random, np.random.MT19937) else None
+
+
+def read(generator: Any) -> bytes | None:
+    """Returns the whole state; None if this is another kind of generator."""
+    if (views := _views_of(generator)) is None:
+        return None
+    if views[1] is not None:
+        return b"".join(views)  # type: ignore[arg-type]
     spare = getattr(generator, "gauss_next", None)
-    return words if spare is None else words + _NUMBER.pack(spare)
+    return bytes(views[0]) if spare is None else bytes(views[0]) + _NUMBER.pack(spare)
 
 
 def write(generator: Any, state: bytes) -> None:
     """Sets a generator's state to what `read` gave for it."""
-    if (offset := spare_offset()) is None or (address := _words_of(generator)) is None:
+    if (views := _views_of(generator)) is None:
         raise ValueError("A random generator has been given another kind of bit generator.")
-    _memory(address, _BYTES)[:], spare = state[:_BYTES], state[_BYTES:]
-    if type(generator) is np.random.RandomState:
-        _memory(id(generator) + offset, _SPARE.size)[:] = spare
+    views[0][:], spare = state[:_BYTES], state[_BYTES:]
+    if views[1] is not None:
+        views[1][:] = spare
     elif type(generator) is random.Random:
         vars(generator)["gauss_next"] = _NUMBER.unpack(spare)[0] if spare else None

@@ -1,7 +1,6 @@
 """The state that an iteration starts from and leaves, as a worker and the leader both read it."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +20,6 @@ from tfthroughput._state.live_walk import LiveWalks
 from tfthroughput._state.memo_log import MemoLog
 from tfthroughput._state.pickling import view_of
 from tfthroughput._state.scratch import Accesses
-from tfthroughput._state.working_folder import label_of
 
 STREAMS = "the random state"
 
@@ -60,9 +58,9 @@ class Inspection:
         scopes = (self._namespace, variables)
         return {name: scope[name] for name in names for scope in scopes if name in scope}
 
-    def _digests(self) -> dict[str, bytes]:
+    def _digests(self) -> dict[str, Any]:
         # The walk does not read the loop's own statements, which may change these.
-        of_process = {label_of(slot): os.fsencode(slot.get()) for slot in runtime.of_process}
+        of_process = {label: slot.get() for label, slot in runtime.of_process.items()}
         return {**self.walk.digests, **of_process, STREAMS: seeding.shared_digest()}
 
     def seed(self, number: int) -> None:

@@ -38,7 +38,7 @@ from tfthroughput._state.removals import Removals
 from tfthroughput._state.snapshot import Loaded, Snapshot
 from tfthroughput._state.span import Span
 from tfthroughput._state.walk import Walk
-from tfthroughput._state.working_folder import is_of_process
+from tfthroughput._state.working_folder import is_of_process, label_of
 
 if TYPE_CHECKING:
     from tfthroughput._reuse.runtime import Settings
@@ -209,7 +209,7 @@ class SourceJob(Job):
         for function, code in _LOOPS.items():
             function.__code__ = patched(code, patches)
         loaded = snapshot.load(self.snapshot, patches)
-        runtime.of_process = list(filter(is_of_process, loaded.slots))
+        runtime.of_process = {label_of(slot): slot for slot in loaded.slots if is_of_process(slot)}
         channel.definitions = loaded.definitions
         opaque.inherit(loaded.definitions)
         walk = Walk(loaded.source.roots, depth="outline", names=["num_batches"])

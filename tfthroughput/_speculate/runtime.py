@@ -137,7 +137,7 @@ class Runtime:
         freeze: In a worker, makes large arrays read-only for a payload, or writable again.
         at_yield: In a worker, is called where the leader would give an element.
         logged_memo: Returns what to use in place of a hand-written memo.
-        of_process: The working folder, and the environment variables that the source names.
+        of_process: The working folder, and the environment variables that it names, by label.
         settings: The library settings that the source may change.
         once: Runs the cursor's costly lines.
         seeded: The `id` of each shared stream that the cursor has seeded.
@@ -148,7 +148,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.after_iteration: Callable[[int], None] | None = None
-        self.of_process: list[Slot] = []
+        self.of_process: dict[str, Slot] = {}
         self.settings = OwnSettings()
         self.reset()
 

@@ -187,9 +187,12 @@ def immutables_digest(items: list[Any]) -> bytes | None:
 _number_at = functools.lru_cache(maxsize=1024)(ctypes.c_uint64.from_address)
 
 
-def _version_tag(mapping: dict[Any, Any]) -> int:
-    """CPython up to 3.13 keeps it after the object's header and its length."""
-    return _number_at(id(mapping) + object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)).value
+def version_tag(mapping: dict[Any, Any]) -> ctypes.c_uint64:
+    """Returns a live view, if `has_dict_versions`. Use it only while the dict is known to live.
+
+    CPython up to 3.13 keeps the tag after the object's header and its length.
+    """
+    return _number_at(id(mapping) + object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t))
 
 
 @functools.cache
@@ -207,13 +210,13 @@ def has_dict_versions() -> bool:
     ]
     for write in writes if sys.implementation.name == "cpython" else ():
         write(mapping)
-        tags.add(_version_tag(mapping))
+        tags.add(version_tag(mapping).value)
     return len(tags) == len(writes)
 
 
 def dict_version(mapping: dict[Any, Any]) -> int | None:
     """Returns a number that changes with each write to a dict; None if this Python keeps none."""
-    return _version_tag(mapping) if has_dict_versions() else None
+    return version_tag(mapping).value if has_dict_versions() else None
 
 
 @functools.cache

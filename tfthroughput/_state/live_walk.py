@@ -65,10 +65,6 @@ def _slots_of(value: Any) -> list[Any]:
     return [getattr(value, name, MISSING) for name in copyreg._slotnames(type(value))]  # type: ignore[attr-defined]
 
 
-def _loaded_modules(_: None) -> object:
-    return large.dict_version(sys.modules) or len(sys.modules), len(vars(builtins))
-
-
 class LiveWalk(Walk):
     """A walk of a worker's private copy, with `update`.
 
@@ -85,7 +81,9 @@ class LiveWalk(Walk):
         self._changing: set[int] = set()
         self._steady: Probes | None = None  # Those of all the other sections together.
         self._is_complete = False
-        self._layout.add_facts(_loaded_modules, None)
+        self._layout.add_facts(len, vars(builtins))
+        if not self._layout.add_version(sys.modules):
+            self._layout.add_facts(len, sys.modules)
         super().__init__(roots, digests=large.digests, **options)
 
     def _run(self) -> None:
@@ -239,6 +237,15 @@ class LiveWalk(Walk):
 
     def _facts(self, read: Callable[[Any], Any], value: Any) -> Any:
         return self._probes.add_facts(read, value)
+
+    def _facts_of_long(self, container: Any) -> tuple[int, object]:
+        if self._depth == "outline" or large.version_of(container) is None:
+            return super()._facts_of_long(container)
+        if isinstance(container, dict):
+            self._probes.add_version(container)
+        else:
+            self._probes.add_facts(large.version_of, container)
+        return self._long_container(container)
 
     def _parts_of(self, read: Callable[[Any], Any], value: Any) -> Any:
         return self._probes.add_parts(read, value)

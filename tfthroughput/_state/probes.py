@@ -4,7 +4,7 @@ import functools
 import gc
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tfthroughput._state import large
@@ -14,8 +14,8 @@ _flattened = itertools.chain.from_iterable
 _call = functools.partial.__call__
 
 
-def are_same(ones: list[Any], others: list[Any]) -> bool:
-    """Tells whether two lists hold the very same objects."""
+def are_same(ones: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Tells whether two sequences hold the very same objects."""
     return len(ones) == len(others) and all(map(operator.is_, ones, others))
 
 
@@ -77,6 +77,13 @@ class Probes:
         self._facts.append((read, value, facts := read(value)))
         return facts
 
+    def add_version(self, mapping: dict[Any, Any]) -> bool:
+        """Probes whether a dict has been written to. Returns whether this Python can tell."""
+        if can_tell := large.has_dict_versions():
+            tag = large.version_tag(mapping)
+            self.add_facts(lambda _: tag.value, mapping)
+        return can_tell
+
     def add_parts(self, read: Callable[[Any], Any], value: Any) -> Any:
         """Probes `read(value)`, which may wrap objects in new containers, and returns it."""
         self._parts.append((read, value, parts := read(value), read(value)))
@@ -93,7 +100,8 @@ class Probes:
         for read, value, facts in self._facts:
             if read(value) != facts:
                 return False
-        for read, value, parts, twin in self._parts:  # noqa: SIM110 - A generator is slower.
-            if not _is_alike(parts, twin, read(value)):
+        for read, value, parts, twin in self._parts:
+            is_tuple = type(new := read(value)) is type(parts) is tuple
+            if not ((is_tuple and are_same(new, parts)) or _is_alike(parts, twin, new)):
                 return False
         return True

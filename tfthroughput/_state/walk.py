@@ -305,7 +305,7 @@ class Walk(CodeWalk):
 
     def _at_once(self, container: Any) -> bool:
         """Takes in a long container without visiting its items, if it can. Returns whether."""
-        count, digest = self._facts(self._long_container, container)
+        count, digest = self._facts_of_long(container)
         if digest:
             self._parts += [count, digest]
             if type(container) not in _CONTAINERS:
@@ -313,6 +313,9 @@ class Walk(CodeWalk):
                 for part in self._parts_of(_beside_items, container):
                     self._visit(part)
         return bool(digest)
+
+    def _facts_of_long(self, container: Any) -> tuple[int, object]:
+        return self._facts(self._long_container, container)
 
     def _long_container(self, container: Any) -> tuple[int, object]:
         is_unread = self._depth == "outline"

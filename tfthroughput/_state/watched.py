@@ -69,7 +69,8 @@ class CountedList(Counted, list):
     @property
     def version(self) -> object:
         """`heapq` writes past a list's methods, which shows in its length or in its first item."""
-        return self.writes, len(self), *map(id, self[:: 1 + len(self) // _SAMPLES])
+        sample = self[:: 1 + len(self) // _SAMPLES]
+        return self.writes, len(self), *map(object.__hash__, sample)  # `id` calls the audit hook.
 
 
 class CountedSet(Counted, set):

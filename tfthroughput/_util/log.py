@@ -3,17 +3,22 @@
 To see them: `logging.basicConfig(); logging.getLogger("tfthroughput").setLevel(logging.DEBUG)`.
 """
 
-import contextlib
 import logging
-from collections.abc import Iterator
+from typing import Any
 
 logger = logging.getLogger("tfthroughput")
 
 
-@contextlib.contextmanager
-def tolerating(action: str, *kinds: type[BaseException]) -> Iterator[None]:
+class tolerating:
     """Logs and suppresses errors of these kinds. `action` completes "Could not ..."."""
-    try:
-        yield
-    except kinds:
-        logger.debug("Could not %s", action, exc_info=True)
+
+    def __init__(self, action: str, *kinds: type[BaseException]) -> None:
+        self._action, self._kinds = action, kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        if is_tolerated := isinstance(error, self._kinds):
+            logger.debug("Could not %s", self._action, exc_info=error)
+        return is_tolerated
