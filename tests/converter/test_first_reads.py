@@ -144,6 +144,18 @@ def test_the_start_is_kept_if_only_other_files_change(folder):
         assert next(loader)[1] < wrapped
 
 
+def with_a_new_folder(folder):
+    os.mkdir(folder / "out")
+    yield from read_each(folder)
+
+
+@pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")
+def test_a_source_that_has_made_a_folder_is_not_started_again(folder):
+    with Loader(with_a_new_folder(folder), workers=2) as loader:
+        write(folder, 1)
+        assert list(loader) == [1] * COUNT
+
+
 def counted_in_a_file(folder):
     while (number := read(folder / "00.txt")) < COUNT:
         (folder / "00.txt").write_text(str(number + 1))

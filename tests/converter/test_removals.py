@@ -8,6 +8,7 @@ import queue
 import random
 import shutil
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -145,6 +146,38 @@ def test_shards_that_list_their_files_deliver_each_once(folder):
     assert not left_in(folder)
 
 
+def marked(folder, first):
+    """Skips what has a mark, so that no iteration may be done twice."""
+    (folder / "done").mkdir(exist_ok=first != 1)
+    for path in sorted(folder.glob("*.txt")):
+        if path.with_suffix(".mark").exists():
+            continue
+        if (number := read(path)) >= first:
+            path.with_suffix(".mark").write_text("")
+            patiently(path)
+        yield number
+
+
+def patiently(path):
+    while path.exists():
+        with contextlib.suppress(PermissionError):
+            shutil.move(path, path.parent / "done")
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_what_a_source_has_done_before_a_removal_is_not_done_again(folder, first):
+    assert list(Loader(marked(folder, first), workers=2)) == list(range(COUNT))
+    assert left_in(folder) == list(range(first))
+
+
+def test_workers_that_are_in_step_remove_files_themselves(folder):
+    for number in range(COUNT, 70):
+        (folder / f"{number}.txt").write_text(str(number))
+    time.sleep(0.05)
+    assert list(Loader(marked(folder, 50), workers=1)) == list(range(70))
+    assert left_in(folder) == list(range(50))
+
+
 def consume(path):
     number = read(Path(str(path)))
     os.remove(str(path))
@@ -177,3 +210,24 @@ def test_files_that_arrive_in_mid_epoch_are_left_for_the_next(folder):
         (folder / "50.txt").write_text("50")
         assert numbers + list(loader) == list(reversed(range(COUNT)))
     assert left_in(folder) == [50]
+
+
+def through_temporary_files(folder):
+    for path in sorted(folder.glob("*.txt")):
+        own = Path(tempfile.mkdtemp(dir=folder))
+        shutil.copy2(path, own / "part")
+        os.replace(own / "part", own / "whole")
+        number = read(own / "whole")
+        shutil.rmtree(own)
+        path.with_suffix(".last").unlink(missing_ok=True)  # It is from the epoch before.
+        shutil.copy(path, path.with_suffix(".last"))
+        yield number, os.getpid()
+
+
+@pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
+def test_a_source_that_removes_its_own_temporary_files_stays_parallel(folder):
+    loader = Loader(functools.partial(through_temporary_files, folder), workers=2)
+    for _ in range(2):
+        numbers, pids = zip(*loader, strict=True)
+        assert list(numbers) == list(range(COUNT))
+        assert len(set(pids)) > 1

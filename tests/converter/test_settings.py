@@ -65,8 +65,14 @@ def dialect():
     csv.unregister_dialect("ours")
 
 
-def pandas_option():
-    return importlib.import_module("pandas").option_context("future.infer_string", False)
+def pandas_option(name, value):
+    return lambda: importlib.import_module("pandas").option_context(name, value)
+
+
+def pandas_text():
+    import pandas
+
+    return pandas.Series(["word " * 20]).to_frame().assign(share=1 / 3)
 
 
 def pandas_dtype():
@@ -88,7 +94,13 @@ SETTINGS = {
         lambda: decimal.localcontext(decimal.Context(prec=3)),
         lambda: decimal.Decimal(1) / 3,
     ),
-    "pandas": (pandas_option, pandas_dtype),
+    "pandas": (pandas_option("future.infer_string", False), pandas_dtype),
+    "pandas's text": (pandas_option("display.max_colwidth", 70), pandas_text),
+    "pandas's formatter": (pandas_option("display.float_format", lambda _: "?"), pandas_text),
+    "NumPy's formatter": (
+        lambda: np.printoptions(formatter={"float": lambda _: "?"}),
+        lambda: np.array([1 / 3]),
+    ),
 }
 
 
@@ -345,6 +357,22 @@ def test_a_setting_that_the_source_changes_reaches_its_later_batches(name, numbe
     plain, loaded, _ = plain_and_loaded(functools.partial(changing, CHANGES[name], [number]))
     assert plain[number - 1] != plain[number]
     assert loaded == plain
+
+
+def test_an_option_of_pandas_that_the_source_changes_reaches_its_later_batches():
+    import pandas
+
+    def rows():
+        for number in range(40):
+            if number == 20:
+                pandas.options.display.precision = 2
+            yield str(pandas_text()), show()[1]
+
+    warnings.simplefilter("ignore", ConverterWarning)
+    with pandas.option_context("display.precision", 6):
+        plain = [text for text, _ in rows()]
+    with pandas.option_context("display.precision", 6):
+        assert [text for text, _ in Loader(rows(), workers=2)] == plain != plain[::-1]
 
 
 def test_a_setting_of_the_whole_process_reaches_its_later_epochs_too():

@@ -98,7 +98,8 @@ class Epochs:
     def keeps_peek(self, reading: Reading) -> bool:
         """Says whether a peek's elements must be kept, since they are not to be made again."""
         may_peek = reading.peek_limit > 0 and not self.has_stopped_early
-        return reading.is_probe or (may_peek and self.pipeline.runs_own_objects)
+        is_made_once = self.pipeline.runner.is_in_process or self.pipeline.files.removes
+        return reading.is_probe or (may_peek and is_made_once)
 
     def is_peek(self, reader: Reader) -> bool:
         must_go_on = self.has_stopped_early or self.pipeline.files.has_removed

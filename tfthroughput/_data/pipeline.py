@@ -129,11 +129,6 @@ class Pipeline:
         return not (self.cache or self.options.shuffle_buffer or self.options.share[1] > 1)
 
     @property
-    def runs_own_objects(self) -> bool:
-        """Whether the source or `map_fn` runs in this process, where no call can be taken back."""
-        return any(runner.is_in_process for runner in self._runners)
-
-    @property
     def needs_history(self) -> bool:
         """Whether an epoch may depend on the earlier ones having been run."""
         runner = self.runner
@@ -155,7 +150,8 @@ class Pipeline:
 
     def is_first_epoch_void(self) -> bool:
         """Says whether what wrapping has read must be read again. Call it as each reader comes."""
-        return self.files.end(can_start_again=self.options.is_local and not self.runs_own_objects)
+        is_in_workers = not any(runner.is_in_process for runner in self._runners)
+        return self.files.end(can_start_again=is_in_workers and self.options.is_local)
 
     def with_current_map(self, epoch: Epoch, position: int = 0) -> Epoch:
         """Returns an unread epoch, mapped anew if `map_fn` has changed since it was read ahead."""

@@ -129,13 +129,14 @@ def _tried(pipeline: Pipeline, epoch: Epoch, count: int) -> Epoch | None:
             pipeline.runner.stay_in_process(_EMPTY_COPY)  # Such as one that reads descriptor 0.
             return None
         may_compare = has_room and epoch.source.capture and (output.waiting or is_empty)
+        may_compare = may_compare and not pipeline.files.has_removed
         if check and may_compare and _moves_source(pipeline, check):
             return None
         if is_empty and (total := epoch.source.total):
             raise ValueError(_NO_BATCH.format(total, pipeline.batch_size))
         if not output.waiting:
             raise ValueError(_NO_DATA) if is_empty or not error else error
-        if _moves_map_fn(pipeline, epoch):
+        if not pipeline.files.has_removed and _moves_map_fn(pipeline, epoch):
             return None
         status.reads_ahead = True
         cleanup.pop_all()

@@ -38,6 +38,7 @@ class Channel:
     Attributes:
         on_tick: Called now and then from another thread, even if the job is blocked.
         definitions: The user's classes that the scheduler's process knows by position.
+        wrapped_at: As in `Start`.
         waited_s: Time spent on messages rather than in the user's code.
         seeking_since: When a worker began to run the cursor towards the next loop iteration.
     """
@@ -45,7 +46,9 @@ class Channel:
     def __init__(self, send: Callable[[tuple[int, Any]], None]) -> None:
         self._send = send
         self._inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-        self._job, self._stopped_job, self._allowed_job = -1, -2, -2
+        self._job = -1
+        self._stopped_job = self._allowed_job = self._ended_job = -2
+        self.wrapped_at = 0.0
         self._answered = threading.Condition()
         self.on_tick: Callable[[], None] | None = None
         self.definitions: Sequence[Any] = ()
@@ -58,24 +61,24 @@ class Channel:
 
     def deliver(self, job: int, message: Any) -> None:
         """Called from another thread with each message that arrives."""
-        if isinstance(message, Stop | GoAhead):
+        if isinstance(message, GoAhead):
             with self._answered:
-                if isinstance(message, Stop):
-                    self._stopped_job = job
-                else:
-                    self._allowed_job = job
+                self._allowed_job = job
                 self._answered.notify_all()
-        if not isinstance(message, GoAhead):
-            self._inbox.put((job, message))
+            return
+        if isinstance(message, Stop):
+            self._stopped_job = job
+        self._inbox.put((job, message))
 
     def ask_to_remove(self, name: str) -> None:
-        """Waits, on any thread, until the job may delete or move files. Or raises `Stopped`."""
-        if self._allowed_job != (job := self._job):
+        """Waits, on any thread, until the job may delete or move files.
+
+        A refusal is never sent, since the user's code might catch it. The worker is ended instead.
+        """
+        if (job := self._job) not in (self._allowed_job, self._ended_job):
             self.send(MayRemove(name))
             with self._answered:
-                self._answered.wait_for(lambda: job <= max(self._allowed_job, self._stopped_job))
-            if self._allowed_job != job:
-                raise Stopped
+                self._answered.wait_for(lambda: self._allowed_job == job)
 
     @property
     def is_stopped(self) -> bool:
@@ -146,6 +149,7 @@ class Channel:
         self._recorder = None
 
     def begin_job(self, start: Start) -> "Job":
+        self.wrapped_at = start.wrapped_at
         if start.watch is not reads.Watch.NOTHING:
             self._recorder = self._start_recorder(start.watch)
             is_brief = start.watch is reads.Watch.START
@@ -153,6 +157,7 @@ class Channel:
         return pickle.loads(start.job) if isinstance(start.job, bytes) else start.job
 
     def end_job(self) -> None:
+        self._ended_job = self._job
         self.end_work()
         self._stop_recorder()
         self.on_tick = self.seeking_since = None

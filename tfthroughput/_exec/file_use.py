@@ -4,8 +4,8 @@ Plain code touches no file until it is asked for a batch, while wrapping runs th
 """
 
 import os
+import time
 import weakref
-from collections.abc import Callable
 from typing import Protocol
 
 from tfthroughput._exec.reads import Read, Use, state_now
@@ -23,17 +23,20 @@ class FileUse:
     """The record for one loader.
 
     Attributes:
-        is_unread: Whether wrapping has begun an epoch, and no reader has come. Only then is the
-            rest of the record kept, apart from `has_removed`.
+        is_unread: Whether wrapping has begun an epoch, and no reader has come. Only then are
+            reads kept.
         is_void: Whether `StartAgain` has been raised, which a later stage may hold up.
         schedulers: Those of the workers.
         has_acted: Whether the user's code may have written something. A change to a file may then
             be its own, and running its start again would make that twice.
-        has_removed: Whether it has been let delete or move a file.
+        removes: Whether it has come to delete or move a file that is older than the loader.
+        has_removed: Whether a worker has been let do so.
     """
 
     def __init__(self) -> None:
-        self.is_unread = self.is_void = self.has_acted = self.has_removed = False
+        self.is_unread = self.is_void = self.has_acted = False
+        self.removes = self.has_removed = False
+        self.wrapped_at = time.time()
         self.schedulers = weakref.WeakSet[_Scheduler]()
         self._reads: list[Read] = []
 
@@ -43,14 +46,6 @@ class FileUse:
     def add(self, reads: tuple[Read, ...]) -> None:
         if self.is_unread:
             self._reads += reads
-
-    def allow_removal(self, stay_in_process: Callable[[], None]) -> None:
-        """Raises `StartAgain` if the user's own objects can still take over, and lose nothing."""
-        if self.is_unread:
-            self.is_void = True
-            stay_in_process()
-            raise StartAgain
-        self.has_removed = True
 
     def end(self, can_start_again: bool) -> bool:
         """Returns whether what was read is void. No other thread may be reading the stages."""
@@ -69,7 +64,7 @@ class FileUse:
             if use is not Use.WRITTEN
         )
         self._catch_up()  # A worker says that it will act before it does.
-        return has_changed and not self.has_acted
+        return has_changed and not (self.has_acted or self.has_removed)
 
     def _catch_up(self) -> None:
         for scheduler in list(self.schedulers):

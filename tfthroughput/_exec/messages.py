@@ -15,6 +15,7 @@ class Start:
     Attributes:
         is_whole: Whether every other variable is to be deleted.
         is_trial: Whether the job is a short one, which is to show what a long one would do.
+        wrapped_at: The time from which a file is taken for one of the source's own.
     """
 
     job: Any
@@ -22,6 +23,7 @@ class Start:
     watch: Watch = Watch.NOTHING
     is_whole: bool = False
     is_trial: bool = False
+    wrapped_at: float = 0.0
 
 
 class Stop:

@@ -13,7 +13,7 @@ from tfthroughput._core.shared_memory import Segment, SegmentPool
 from tfthroughput._core.stage import StageStats
 from tfthroughput._exec.channel import Job
 from tfthroughput._exec.executor import Executor, Worker, version_of
-from tfthroughput._exec.file_use import FileUse
+from tfthroughput._exec.file_use import FileUse, StartAgain
 from tfthroughput._exec.messages import Start
 from tfthroughput._exec.reads import Read, Watch
 from tfthroughput._exec.serialization import Serialized, unpack
@@ -65,8 +65,18 @@ class WorkerPool:
         worker = idle or self.executor.start(job)
         worker.job, worker.activity, worker.has_begun = next(_job_numbers), None, False
         watch = Watch.START if self.files.is_unread and self.watch is Watch.NOTHING else self.watch
-        worker.send(replace(start, watch=watch, is_trial=self.is_trial))
+        start = replace(start, watch=watch, is_trial=self.is_trial)
+        worker.send(replace(start, wrapped_at=self.files.wrapped_at))
         return worker
+
+    def allow_removal(self, name: str) -> None:
+        """Raises `StartAgain` if the user's own objects can still take over, with no harm done."""
+        files = self.files
+        if files.is_unread and (self.is_trial or not files.has_acted):
+            files.is_void = files.removes = True
+            self.on_removal(name)
+            raise StartAgain
+        files.has_removed = files.removes = True
 
     def release(self, worker: Worker) -> None:
         with self._lock:

@@ -270,8 +270,10 @@ class Scheduler:
         elif isinstance(message, messages.Acts):
             self.pool.files.has_acted = True
         elif isinstance(message, messages.MayRemove):
-            self.pool.files.allow_removal(lambda: self.pool.on_removal(message.name))
-            worker.send(messages.GoAhead())
+            self.pool.allow_removal(message.name)
+            self._listener(worker, message)
+            if worker in self.load:
+                worker.send(messages.GoAhead())
         elif isinstance(message, messages.Began):
             worker.has_begun = True
         elif not isinstance(message, messages.Ready):

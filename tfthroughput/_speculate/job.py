@@ -18,6 +18,7 @@ from tfthroughput._exec.channel import Channel, Job
 from tfthroughput._exec.messages import Acts, Ready
 from tfthroughput._rewrite.build import Rewrite
 from tfthroughput._rewrite.text import CodeKey, key_of, patched
+from tfthroughput._speculate import removals
 from tfthroughput._speculate.runtime import runtime
 from tfthroughput._speculate.steering import TimedEdit
 from tfthroughput._state import (
@@ -34,7 +35,6 @@ from tfthroughput._state import (
     watched,
 )
 from tfthroughput._state.own_settings import OwnSettings
-from tfthroughput._state.removals import Removals
 from tfthroughput._state.snapshot import Loaded, Snapshot
 from tfthroughput._state.span import Span
 from tfthroughput._state.walk import Walk
@@ -59,17 +59,15 @@ class SideEffects:
         actions: What that code has tried to do, or what the leader's cursor has done.
         only_reads: Whether the source's code shows no write to a database.
         has_acted: Whether any of the source's code may have, so that no task may be done twice.
-        on_first_action: Called as that becomes so.
+        channel: That of a job whose code may act. It is told first.
         is_muted: Whether to drop all that the source prints or logs.
-        removals: Holds the source up before it deletes or moves its input.
     """
 
     def __init__(self) -> None:
         self.repeats = ""
         self.actions: list[str] = []
         self.only_reads = self.has_acted = self.is_muted = False
-        self.on_first_action: Callable[[], None] = lambda: None
-        self.removals = Removals()
+        self.channel: Channel | None = None
         self._thread = threading.get_ident()
 
     def is_watched(self) -> bool:
@@ -87,8 +85,12 @@ class SideEffects:
 
     def note_acted(self) -> None:
         had_acted, self.has_acted = self.has_acted, True
-        if not had_acted:
-            self.on_first_action()
+        if self.channel and not had_acted:
+            self.channel.send(Acts())
+
+    def channel_to_ask(self) -> Channel | None:
+        """Returns None if the running code may not act in any case."""
+        return None if self.repeats and self.is_watched() else self.channel
 
     def on_action(self, action: str) -> None:
         self.note_acted()
@@ -106,6 +108,7 @@ def side_effects() -> SideEffects:
     builtins._tft = runtime  # type: ignore[attr-defined]
     large.digests = large.Digests()
     seeding.control_entropy(runtime.note_seed)
+    removals.watch(effects.channel_to_ask)  # First, since a removal that waits is not yet an act.
     outside.watch_actions(effects.matters, effects.on_action)
     outside.keep_offsets_readable(effects.is_watched)
     outside.silence(effects.is_repeat)
@@ -193,12 +196,11 @@ class SourceJob(Job):
     def load(self, channel: Channel) -> tuple[Loaded, Walk]:
         """Makes the copy, with the rewritten code in place and every random stream seeded."""
         effects = side_effects()
-        effects.repeats, effects.actions, effects.has_acted = "", [], True  # Loading is no act.
+        effects.repeats, effects.actions, effects.channel = "", [], None
         runtime.reset()
         scratch.stop()
         watched.Watched.on_read = None
         gc.collect()  # The last copy may hold what a process can open only once.
-        effects.removals.before, effects.removals.since_s = None, time.time()
         outside.tracks_offsets = self.tracks_scratch
         seeding.seed_all(self.key)  # Some objects seed themselves as they are unpickled.
         if self.variant:
@@ -235,10 +237,9 @@ class SourceJob(Job):
         channel.send(Ready())
         channel.forward_logs(effects.is_repeat)
         effects.repeats, effects.is_muted = self.repeats, bool(self.variant)
-        effects.has_acted, effects.on_first_action = False, lambda: channel.send(Acts())
+        effects.has_acted, effects.channel = False, None if self.repeats == "all" else channel
         if not outside.UNSEEN_ACTIONS.isdisjoint(walk.names):
             effects.note_acted()
-        effects.removals.before = None if self.repeats else channel.ask_to_remove
         effects.only_reads = not handles.writes_sql(walk.names, walk.strings)
         return loaded, walk
 

@@ -76,7 +76,6 @@ class _OwnIteration(CountedIteration):
         self._has_frozen = bool(self._inspection.walk.large_arrays)
         self._worker.channel.begin_work()
         self._inspection.begin_payload()
-        side_effects().removals.since_s = time.time()
         runtime.full, self._started = True, self._worker.now()
         return True
 
@@ -133,13 +132,6 @@ class _OwnIteration(CountedIteration):
         self._worker.answer(self._result)
 
 
-def _leave_to_leader(name: str) -> None:
-    error = PermissionError(f"it deletes or moves `{name}`")
-    if runtime.current:
-        runtime.current.swallowed = error
-    raise error
-
-
 class _Worker:
     def __init__(self, channel: Channel, job: WorkerJob) -> None:
         assert job.rewrite
@@ -165,7 +157,6 @@ class _Worker:
             self._edits = PendingEdits(ledger, self._job.edits)
             runtime.reset(self._next_iteration, full=False)
             runtime.once = self._lines
-            side_effects().removals.before = _leave_to_leader
             runtime.at_yield = self._edit_between_elements if self._job.edits else None
             if self._job.tracks_scratch:
                 runtime.tracker = Tracker(self.rewrite.lasting_attributes, runtime.is_in_payload)

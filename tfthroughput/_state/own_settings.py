@@ -23,11 +23,12 @@ class OwnSettings:
 
     def read(self) -> dict[str, str]:
         """Returns each as text, by the call that sets it, if its library is loaded."""
-        found = {}
+        found: dict[str, str] = {}
         for label, setting in self._settings:
             if module := sys.modules.get(setting.module):
                 with tolerating(f"read the setting of {label}", Exception):  # Versions differ.
-                    found[label] = _INCIDENTAL.sub("", repr(setting.get(module)))
+                    text = _INCIDENTAL.sub("", repr(setting.get(module)))
+                    found[label] = found.get(label, "") + text  # One call may set several.
         return found
 
     def differing_from(self, others: dict[str, str]) -> str | None:

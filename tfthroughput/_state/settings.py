@@ -15,6 +15,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import cloudpickle
+
 from tfthroughput._state import large
 from tfthroughput._state.code import MISSING, names_in
 from tfthroughput._util import imports, libraries
@@ -70,7 +72,7 @@ def _value_of(setting: libraries.Setting) -> bytes | None:
     if setting.is_per_thread and threading.current_thread() is not threading.main_thread():
         return _per_thread.get(setting)
     with tolerating(f"read {setting.module}'s {setting.name}", Exception):  # Versions differ.
-        _per_thread[setting] = pickle.dumps(setting.get(sys.modules[setting.module]))
+        _per_thread[setting] = cloudpickle.dumps(setting.get(sys.modules[setting.module]))
         return _per_thread[setting]
     return None
 

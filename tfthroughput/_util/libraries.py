@@ -232,7 +232,14 @@ LIBRARIES: dict[str, Library] = {
         unseen_calls="HDFStore read_feather read_hdf read_orc read_parquet",
         settings=(
             Setting("pandas", "options", helpers.pandas_options, helpers.set_options).set_by(
-                "set_option reset_option"
+                "set_option reset_option display"
+            ),
+            Setting(
+                "pandas",
+                "float_format",
+                lambda pandas: pandas.get_option("display.float_format"),
+                lambda pandas, function: pandas.set_option("display.float_format", function),
+                setters="set_option reset_option display",
             ),
         ),
     ),

@@ -138,10 +138,12 @@ def set_plot_style(matplotlib: Any, style: dict[str, Any]) -> None:
 
 
 def pandas_options(pandas: Any) -> dict[str, Any]:
-    """Returns the options that bear on what is computed. `get_option` warns of deprecated ones."""
+    """Returns the options that bear on values or text. `get_option` warns of deprecated ones."""
     groups = vars(pandas.options)["d"]
-    chosen = ((name, groups.get(name, {})) for name in ("compute", "future", "mode"))
-    return {f"{name}.{key}": value for name, group in chosen for key, value in group.items()}
+    chosen = ((name, groups.get(name, {})) for name in ("compute", "display", "future", "mode"))
+    options = {f"{name}.{key}": value for name, group in chosen for key, value in group.items()}
+    del options["display.float_format"]  # It is sent by itself, since it may not pickle.
+    return {name: value for name, value in options.items() if not isinstance(value, dict)}
 
 
 def set_options(pandas: Any, options: dict[str, Any]) -> None:
