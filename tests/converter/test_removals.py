@@ -178,6 +178,41 @@ def test_workers_that_are_in_step_remove_files_themselves(folder):
     assert left_in(folder) == list(range(50))
 
 
+class Hard:
+    """Keeps the files of hard samples only."""
+
+    def __init__(self, folder):
+        self.paths = sorted(folder.glob("*.txt"))
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        if (number := read(self.paths[index])) >= 12:
+            self.paths[index].unlink()
+        return number
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_indexed_source_that_removes_some_of_its_files(folder, seed):
+    assert sorted(Loader(Hard(folder), shuffle=True, seed=seed, workers=3)) == list(range(COUNT))
+    assert left_in(folder) == list(range(12))
+
+
+def with_new_games(folder):
+    for _ in range(60):
+        yield int(load(-1)[0])
+    yield from before_yielding(folder, 0, os.remove)
+
+
+def test_files_that_have_come_since_wrapping_are_delivered_once(tmp_path):
+    with Loader(with_new_games(tmp_path), workers=2) as loader:
+        first = [next(loader) for _ in range(2)]
+        for number in range(COUNT):
+            (tmp_path / f"{number:02}.txt").write_text(str(number))
+        assert first + list(loader) == [-1] * 60 + list(range(COUNT))
+
+
 def consume(path):
     number = read(Path(str(path)))
     os.remove(str(path))

@@ -16,6 +16,7 @@ from tfthroughput._exec import logs, reads
 from tfthroughput._exec.errors import summary_of
 from tfthroughput._exec.messages import (
     Began,
+    Claim,
     Failure,
     GoAhead,
     Idle,
@@ -38,6 +39,7 @@ class Channel:
     Attributes:
         on_tick: Called now and then from another thread, even if the job is blocked.
         definitions: The user's classes that the scheduler's process knows by position.
+        claim: Set by a job whose results may be rejected.
         wrapped_at: As in `Start`.
         waited_s: Time spent on messages rather than in the user's code.
         seeking_since: When a worker began to run the cursor towards the next loop iteration.
@@ -47,7 +49,9 @@ class Channel:
         self._send = send
         self._inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         self._job = -1
-        self._stopped_job = self._allowed_job = self._ended_job = -2
+        self._stopped_job = self._ended_job = -2
+        self._allowed: set[tuple[int, MayRemove]] = set()
+        self.claim: Claim | None = None
         self.wrapped_at = 0.0
         self._answered = threading.Condition()
         self.on_tick: Callable[[], None] | None = None
@@ -63,22 +67,22 @@ class Channel:
         """Called from another thread with each message that arrives."""
         if isinstance(message, GoAhead):
             with self._answered:
-                self._allowed_job = job
+                self._allowed.add((job, message.question))
                 self._answered.notify_all()
             return
         if isinstance(message, Stop):
             self._stopped_job = job
         self._inbox.put((job, message))
 
-    def ask_to_remove(self, name: str) -> None:
-        """Waits, on any thread, until the job may delete or move files.
+    def ask(self, question: MayRemove) -> None:
+        """Waits, on any thread, until the job may go ahead.
 
         A refusal is never sent, since the user's code might catch it. The worker is ended instead.
         """
-        if (job := self._job) not in (self._allowed_job, self._ended_job):
-            self.send(MayRemove(name))
+        if (job := self._job) != self._ended_job and (job, question) not in self._allowed:
+            self.send(question)
             with self._answered:
-                self._answered.wait_for(lambda: self._allowed_job == job)
+                self._answered.wait_for(lambda: (job, question) in self._allowed)
 
     @property
     def is_stopped(self) -> bool:
@@ -157,7 +161,7 @@ class Channel:
         return pickle.loads(start.job) if isinstance(start.job, bytes) else start.job
 
     def end_job(self) -> None:
-        self._ended_job = self._job
+        self._ended_job, self._allowed, self.claim = self._job, set(), None
         self.end_work()
         self._stop_recorder()
         self.on_tick = self.seeking_since = None

@@ -1,6 +1,6 @@
 """What a scheduler and its workers send each other. Each message travels with its job's number."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tfthroughput._core.shared_memory import Address
@@ -57,14 +57,33 @@ class Acts:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """The task that a worker has begun on a guess: its number, when, and from what state."""
+
+    number: int
+    began_at: float
+    state: dict[str, Any] = field(compare=False)
+
+
+@dataclass(frozen=True)
 class MayRemove:
-    """From a worker: the user's code would delete or move this file. It waits for `GoAhead`."""
+    """From a worker: the user's code would delete or move this file. It waits for `GoAhead`.
 
-    name: str
+    Attributes:
+        is_input: Whether the file is older than the loader.
+        claim: If there is one, the scheduler leaves the answer to its listener.
+    """
+
+    name: str = field(compare=False)
+    is_input: bool
+    claim: Claim | None
 
 
+@dataclass(frozen=True)
 class GoAhead:
-    """To a worker: the answer to `MayRemove`. It holds for the rest of the job."""
+    """To a worker: the answer, which holds for any equal question in this job."""
+
+    question: MayRemove
 
 
 class Began:

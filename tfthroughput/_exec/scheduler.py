@@ -270,10 +270,11 @@ class Scheduler:
         elif isinstance(message, messages.Acts):
             self.pool.files.has_acted = True
         elif isinstance(message, messages.MayRemove):
-            self.pool.allow_removal(message.name)
+            if message.is_input:
+                self.pool.allow_removal(message.name)
+            if message.claim is None:
+                worker.send(messages.GoAhead(message))
             self._listener(worker, message)
-            if worker in self.load:
-                worker.send(messages.GoAhead())
         elif isinstance(message, messages.Began):
             worker.has_begun = True
         elif not isinstance(message, messages.Ready):

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from tfthroughput._exec.channel import Channel
+from tfthroughput._exec.messages import Claim, Result
 from tfthroughput._exec.sender import ElementSender
 from tfthroughput._exec.serialization import unpack
 from tfthroughput._rewrite.build import Rewrite
@@ -23,6 +24,7 @@ from tfthroughput._speculate.inspection import Inspection, walks_for
 from tfthroughput._speculate.job import side_effects
 from tfthroughput._speculate.messages import (
     Evidence,
+    InStep,
     Limits,
     Parallel,
     Proposal,
@@ -119,6 +121,7 @@ class Controller:
 
     Attributes:
         proposals: The workers' results that have come, by iteration.
+        claims: Those of the workers that wait to remove a file, by iteration.
     """
 
     def __init__(
@@ -134,6 +137,7 @@ class Controller:
         self._mode = Mode.WARMING_UP if limits.serial_from != 0 else Mode.SERIAL
         self._count, self._longest_cursor_s, self._warm_up = 0, 0.0, WarmUp()
         self.proposals: dict[int, Proposal] = {}
+        self.claims: dict[int, Claim] = {}
         self._validation, self.auditor = Validation(channel), Auditor(channel, sender)
         self.regions, self.walks = rewrite.regions, walks_for(rewrite)
         self._is_clean: bool | None = None
@@ -246,7 +250,7 @@ class Controller:
         runtime.streams.held = inspection.walk.random_generators if inspection else []
         is_audited = False
         if self._mode is Mode.PARALLEL:
-            proposal = self._wait_for(iteration.number)
+            proposal = self._wait_for(iteration)
             if self._apply_edits(iteration.number):  # They came while it waited.
                 self.proposals[iteration.number] = proposal
                 return self.open(iteration, variables, namespace)
@@ -355,12 +359,17 @@ class Controller:
             if changed and self._limits.scratch != "unknown":  # Or else workers will tell more.
                 self._go_serial(iteration, CHANGES.format(changed))
 
-    def _wait_for(self, number: int) -> Proposal:
-        patience_s = 2.0 + 4 * self._longest_cursor_s
+    def _wait_for(self, iteration: _LeaderIteration) -> Proposal:
+        number, patience_s = iteration.number, 2.0 + 4 * self._longest_cursor_s
         deadline = time.perf_counter() + 1.0
         if number not in self.proposals:
             self._sender.flush()
         while number not in self.proposals:
+            if (claim := self.claims.pop(number, None)) and iteration.inspection:
+                if name := first_difference(claim.state, iteration.inspection.before):
+                    why = f"workers cannot foresee `{name}`, and loading removes files"
+                    return Proposal(Result(number, details=why))
+                self._channel.send(InStep(number))
             self._sender.read(1.0)
             if time.perf_counter() > deadline:
                 self._channel.send(Waiting(number, patience_s))

@@ -237,7 +237,8 @@ class SourceJob(Job):
         channel.send(Ready())
         channel.forward_logs(effects.is_repeat)
         effects.repeats, effects.is_muted = self.repeats, bool(self.variant)
-        effects.has_acted, effects.channel = False, None if self.repeats == "all" else channel
+        is_replay = self.repeats == "all" or self.variant
+        effects.has_acted, effects.channel = False, None if is_replay else channel
         if not outside.UNSEEN_ACTIONS.isdisjoint(walk.names):
             effects.note_acted()
         effects.only_reads = not handles.writes_sql(walk.names, walk.strings)

@@ -9,7 +9,7 @@ from typing import Any
 from tfthroughput._core import seeding
 from tfthroughput._core.elements import Block
 from tfthroughput._exec.channel import Channel, Job, Stopped
-from tfthroughput._exec.messages import Began, Progress
+from tfthroughput._exec.messages import Began, Claim, Progress
 from tfthroughput._exec.sender import Chunk, ElementSender
 from tfthroughput._speculate.audit import stateful_memo
 from tfthroughput._speculate.controller import Controller, Forwarded
@@ -201,11 +201,13 @@ class _Leader:
         items = self._job.elements(self._loaded)
         return self._controller.watching(items) if self._controller else items
 
-    def _on_message(self, message: Proposal | Cleared | TimedEdit) -> None:
+    def _on_message(self, message: Proposal | Claim | Cleared | TimedEdit) -> None:
         if isinstance(message, TimedEdit):
             self._edits.waiting.append(message)
         elif self._controller and isinstance(message, Cleared):
             self._controller.auditor.cleared = message
+        elif self._controller and isinstance(message, Claim):
+            self._controller.claims[message.number] = message
         elif self._controller and isinstance(message, Proposal):
             self._controller.proposals[message.result.number] = message
 

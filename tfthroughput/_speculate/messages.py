@@ -127,6 +127,13 @@ class Release:
 
 
 @dataclass(frozen=True)
+class InStep:
+    """From the leader: it has come to this iteration, in the state that a worker has claimed."""
+
+    number: int
+
+
+@dataclass(frozen=True)
 class Waiting:
     """From the leader: a worker that takes this long to reach the iteration never will."""
 

@@ -1,10 +1,11 @@
-"""Has a copy of the source ask before it deletes or moves a file that is older than its loader.
+"""Has a copy of the source ask before it deletes or moves a file that it has not just made.
 
 A copy may be dropped and run again, and a worker may load what the leader never asks for. Neither
 may use up the source's input, as a loader does that takes its files from a queue.
 """
 
 import glob
+import math
 import os
 import re
 import shlex
@@ -14,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from tfthroughput._exec.channel import Channel
-from tfthroughput._exec.messages import Acts
+from tfthroughput._exec.messages import Acts, MayRemove
 from tfthroughput._util import audit_events
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_own_file, is_user_file
@@ -56,11 +57,10 @@ def _removed_by(command: Any) -> Iterator[str]:
             yield from glob.glob(word) or [word]
 
 
-def _is_older(path: Any, folder: int, time_s: float) -> bool:
+def _changed_at(path: Any, folder: int) -> float:
     with tolerating("look at a file that is to go", OSError):  # The call fails as well.
-        status = os.lstat(path, dir_fd=None if folder == -1 else folder)
-        return status.st_ctime < time_s - _TICK_S
-    return False
+        return os.lstat(path, dir_fd=None if folder == -1 else folder).st_ctime
+    return math.inf
 
 
 def watch(channel_to_ask: Callable[[], Channel | None]) -> None:
@@ -73,8 +73,11 @@ def watch(channel_to_ask: Callable[[], Channel | None]) -> None:
             paths, folder = list(_removed_by(args[_COMMAND_ARGUMENT[event]])), -1
         else:
             paths, folder = [args[0]], args[_FOLDER_ARGUMENT[event]]
-        if old := next((p for p in paths if _is_older(p, folder, channel.wrapped_at)), None):
-            channel.ask_to_remove(os.path.basename(os.fsdecode(old)))
+        claim = channel.claim
+        for path in paths:
+            is_input = (changed_at := _changed_at(path, folder)) <= channel.wrapped_at
+            if is_input or (claim and changed_at < claim.began_at - _TICK_S):
+                channel.ask(MayRemove(os.path.basename(os.fsdecode(path)), is_input, claim))
 
     def before_folder(event: str, args: tuple[Any, ...]) -> None:
         if (channel := channel_to_ask()) and (frames := _users_call()) is not None:

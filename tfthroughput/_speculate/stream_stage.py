@@ -15,7 +15,7 @@ from tfthroughput._core.stage import Blocks, Stage
 from tfthroughput._exec.autotuner import Autotuner
 from tfthroughput._exec.errors import error_of
 from tfthroughput._exec.executor import Worker
-from tfthroughput._exec.messages import Died, MayRemove, Replace, Result
+from tfthroughput._exec.messages import Died, GoAhead, MayRemove, Replace, Result
 from tfthroughput._exec.pool import WorkerPool
 from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
 from tfthroughput._exec.sender import Chunk
@@ -28,7 +28,6 @@ from tfthroughput._speculate.worker import WorkerJob
 from tfthroughput._state.journal import Entry
 
 _HISTORY = 8  # The iterations that a new process does before one that is suspect.
-_REMOVES = "loading deletes or moves `{}`"
 
 
 @dataclass
@@ -105,7 +104,7 @@ class StreamStage(Stage):
         self._computed: dict[int, Computed] = {}
         self._replaced = 0
         self._removal: MayRemove | None = None  # The leader's first.
-        self._judged: set[Worker] = set()  # The leader has checked a result of theirs.
+        self._questions = collections.defaultdict[int, list[tuple[Worker, MayRemove]]](list)
         self._has_caught_up = False  # An edit that came sooner would change what has been skipped.
         self._ready: collections.deque[list[Block]] = collections.deque()
         self._last: Result | None = None
@@ -159,14 +158,16 @@ class StreamStage(Stage):
         if isinstance(message, Result):
             self._receive(message)
         elif isinstance(message, messages.Release) and self._iterations:
-            self._note_judged(message.number)
-            self._iterations.discard(message.number)
+            if (task := self._iterations.tasks.get(message.number)) and task.result:
+                self._iterations.discard(message.number)
         elif isinstance(message, messages.StartWorkers):
             self._start_workers(message)
             if self._removal:  # Workers would not find the files that the leader has.
-                self._give_up_on_workers(_REMOVES.format(self._removal.name))
+                self._give_up_on_workers(f"loading deletes or moves `{self._removal.name}`")
         elif isinstance(message, MayRemove):
             self._removal = message
+        elif isinstance(message, messages.InStep):
+            self._go_ahead(message.number)
         elif isinstance(message, messages.Waiting):
             self._check_for_lost_worker(message)
         elif isinstance(message, Computed):
@@ -203,14 +204,9 @@ class StreamStage(Stage):
             self._last = result
             return
         if chunk.forwarded is not None and self._iterations:
-            self._note_judged(chunk.forwarded)
             blocks = [self._iterations.take(chunk.forwarded)]
         self._ready.append(blocks)
         self._received, self._has_caught_up = chunk.position, True
-
-    def _note_judged(self, number: int) -> None:
-        if task := self._iterations and self._iterations.tasks.get(number):
-            self._judged.add(task.worker)
 
     def _investigate(self, suspicion: messages.Audited) -> Iterator[None]:
         """Finds out why the leader's result is not a worker's. The leader waits for the answer."""
@@ -324,14 +320,22 @@ class StreamStage(Stage):
                 len(iterations.load),
             )
             self._tell_leader(messages.Proposal(message, address, count, due, self._audit.noise))
-        elif isinstance(message, MayRemove):
-            # One that has listed the folder later than the leader is at another file.
-            if not (worker in self._judged and self._status.is_clean):
-                self._give_up_on_workers(_REMOVES.format(message.name))
+            self._go_ahead(message.number)  # A thread that it has left running may be waiting.
+        elif isinstance(message, MayRemove) and (claim := message.claim):
+            self._questions[claim.number].append((worker, message))
+            if (task := iterations.tasks.get(claim.number)) and task.result is None:
+                self._tell_leader(claim)  # One that listed a folder later may be at another file.
+            else:
+                self._go_ahead(claim.number)
         elif isinstance(message, Replace):
             self._replaced += 1
             if self._replaced > 2 * len(iterations.load) + 2 + self._received // 4:
                 self._give_up_on_workers(message.why)
+
+    def _go_ahead(self, number: int) -> None:
+        for worker, question in self._questions.pop(number, ()):
+            if self._iterations and worker in self._iterations.load:
+                worker.send(GoAhead(question))
 
     def _check_for_lost_worker(self, waiting: messages.Waiting) -> None:
         if self._computed:  # A worker may be waiting for a line that the leader has not run.
@@ -361,4 +365,4 @@ class StreamStage(Stage):
         if self._iterations:
             self._iterations.close(grace_s)
         self._iterations = self._numbers = None
-        self._judged.clear()
+        self._questions.clear()

@@ -11,7 +11,7 @@ from typing import Any
 from tfthroughput._core.elements import Block
 from tfthroughput._exec.channel import Channel, Stopped
 from tfthroughput._exec.errors import summary_of
-from tfthroughput._exec.messages import Began, Replace, Result, Task
+from tfthroughput._exec.messages import Began, Claim, Replace, Result, Task
 from tfthroughput._exec.serialization import pack
 from tfthroughput._speculate.inspection import Inspection, iteration_fields, walks_for
 from tfthroughput._speculate.job import SourceJob, side_effects
@@ -74,6 +74,7 @@ class _OwnIteration(CountedIteration):
         self._inspection.seed(self.number)
         self._guards.enter_context(self._inspection.guarding())
         self._has_frozen = bool(self._inspection.walk.large_arrays)
+        self._worker.channel.claim = Claim(self.number, time.time(), self._inspection.before)
         self._worker.channel.begin_work()
         self._inspection.begin_payload()
         runtime.full, self._started = True, self._worker.now()
