@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import multiprocessing
 import os
 import queue
 import random
@@ -266,3 +267,19 @@ def test_a_source_that_removes_its_own_temporary_files_stays_parallel(folder):
         numbers, pids = zip(*loader, strict=True)
         assert list(numbers) == list(range(COUNT))
         assert len(set(pids)) > 1
+
+
+def in_a_child(folder):
+    for path in sorted(folder.glob("*.txt")):
+        number = read(path)
+        child = multiprocessing.get_context("fork").Process(target=lambda: path.unlink())  # noqa: B023
+        child.start()
+        child.join()
+        yield number, child.exitcode
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows cannot fork")
+def test_a_process_that_the_source_forks_may_remove_files(folder):
+    options = {"shards": [folder], "workers": 1}
+    assert list(Loader(in_a_child, **options)) == [(number, 0) for number in range(COUNT)]
+    assert not left_in(folder)

@@ -93,7 +93,7 @@ class WorkerPool:
         self.segments.clear()
 
     def close(self) -> None:
-        self._is_closed = True
+        self._is_closed, self.on_removal = True, lambda name: None  # Its owner holds this pool.
         self.free()
         self.executor.close()
 

@@ -4,6 +4,7 @@ import builtins
 import functools
 import gc
 import inspect
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -108,6 +109,8 @@ def side_effects() -> SideEffects:
     builtins._tft = runtime  # type: ignore[attr-defined]
     large.digests = large.Digests()
     seeding.control_entropy(runtime.note_seed)
+    if hasattr(os, "register_at_fork"):  # A process that the source forks has no channel.
+        os.register_at_fork(after_in_child=lambda: setattr(effects, "channel", None))
     removals.watch(effects.channel_to_ask)  # First, since a removal that waits is not yet an act.
     outside.watch_actions(effects.matters, effects.on_action)
     outside.keep_offsets_readable(effects.is_watched)
