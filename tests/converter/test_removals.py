@@ -226,7 +226,7 @@ def names(folder, _held):
 
 @pytest.mark.parametrize("held", [None, queue.Queue()], ids=["in workers", "in process"])
 def test_a_map_fn_that_removes_its_files_loses_none_to_a_peek(folder, held):
-    with pytest.warns(ConverterWarning, match="deletes or moves `00.txt`"):
+    with pytest.warns(ConverterWarning, match=r"deletes or moves `\d+.txt`"):
         loader = Loader(names(folder, held), map_fn=consume, workers=2)
     assert next(iter(loader)) == 0
     assert list(loader) == list(range(COUNT))

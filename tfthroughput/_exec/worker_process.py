@@ -85,12 +85,11 @@ class ProcessChannel(Channel):
             self._unwritten.append(data)
             if len(self._unwritten) > 1:  # A finalizer has interrupted a write of this thread's.
                 return
-            try:
-                while self._unwritten:
+            while self._unwritten:
+                # Only the reader leaves: this may be an audit hook, under any lock of the source's.
+                with tolerating("write to a training process that has gone", OSError):
                     self._connection.send_bytes(self._unwritten[0])
-                    self._unwritten.popleft()
-            except OSError:
-                self._leave()
+                self._unwritten.popleft()
 
     def _read(self) -> None:
         try:

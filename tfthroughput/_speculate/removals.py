@@ -18,23 +18,21 @@ from tfthroughput._exec.channel import Channel
 from tfthroughput._exec.messages import Acts, MayRemove
 from tfthroughput._util import audit_events
 from tfthroughput._util.log import tolerating
-from tfthroughput._util.usercode import is_own_file, is_user_file
+from tfthroughput._util.usercode import is_user_file
 
 _FOLDER_ARGUMENT = {"os.remove": 1, "os.rename": 2}
 _COMMAND_ARGUMENT = {"os.system": 0, "subprocess.Popen": 1}
 _COMMANDS = {"rm", "mv", "del", "move"}
-_GO_BETWEENS = ("os", "pathlib", "shutil", "subprocess")
+_GO_BETWEENS = {__name__, audit_events.__name__, "os", "shutil", "subprocess"}
+_GO_BETWEENS |= {"pathlib", "pathlib._abc", "pathlib._local"}
 _TICK_S = 0.02  # A file's time may be this far behind the clock.
 
 
 def _users_call() -> list[FrameType] | None:
-    """Returns the frames below a call of the user's; None for a library that tidies its own."""
+    """Returns the frames below a call of the user's; None if a library, or this one, tidies up."""
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
-    while frame and (
-        is_own_file(frame.f_code.co_filename)
-        or frame.f_globals.get("__name__", "").partition(".")[0] in _GO_BETWEENS
-    ):
+    while frame and frame.f_globals.get("__name__") in _GO_BETWEENS:
         frames.append(frame)
         frame = frame.f_back
     return frames if frame and is_user_file(frame.f_code.co_filename) else None
