@@ -254,6 +254,7 @@ def through_temporary_files(folder):
         shutil.copy2(path, own / "part")
         os.replace(own / "part", own / "whole")
         number = read(own / "whole")
+        time.sleep(0.03)  # Workers pay for this on any machine.
         shutil.rmtree(own)
         path.with_suffix(".last").unlink(missing_ok=True)  # It is from the epoch before.
         shutil.copy(path, path.with_suffix(".last"))
