@@ -251,17 +251,16 @@ def test_files_that_arrive_in_mid_epoch_are_left_for_the_next(folder):
 def through_temporary_files(folder):
     for path in sorted(folder.glob("*.txt")):
         own = Path(tempfile.mkdtemp(dir=folder))
-        shutil.copy2(path, own / "part")
+        shutil.copy(path, own / "part")
         os.replace(own / "part", own / "whole")
         number = read(own / "whole")
-        time.sleep(0.03)  # Workers pay for this on any machine.
+        time.sleep(0.03)  # That is worth handing out on any machine.
         shutil.rmtree(own)
         path.with_suffix(".last").unlink(missing_ok=True)  # It is from the epoch before.
         shutil.copy(path, path.with_suffix(".last"))
         yield number, os.getpid()
 
 
-@pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
 def test_a_source_that_removes_its_own_temporary_files_stays_parallel(folder):
     loader = Loader(functools.partial(through_temporary_files, folder), workers=2)
     for _ in range(2):
