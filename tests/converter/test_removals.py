@@ -269,8 +269,10 @@ def test_a_source_that_removes_its_own_temporary_files_stays_parallel(folder):
         assert len(set(pids)) > 1
 
 
-def in_a_child(folder):
-    for path in sorted(folder.glob("*.txt")):
+def in_a_child(pause_s, folder):
+    paths = sorted(folder.glob("*.txt"))
+    time.sleep(pause_s)  # Meanwhile another copy of the source removes the first of them.
+    for path in paths:
         number = read(path)
         child = multiprocessing.get_context("fork").Process(target=lambda: path.unlink())  # noqa: B023
         child.start()
@@ -279,7 +281,8 @@ def in_a_child(folder):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot fork")
-def test_a_process_that_the_source_forks_may_remove_files(folder):
-    options = {"shards": [folder], "workers": 1}
-    assert list(Loader(in_a_child, **options)) == [(number, 0) for number in range(COUNT)]
+@pytest.mark.parametrize("pause_s", [0.0, 0.5])
+def test_a_process_that_the_source_forks_may_remove_files(folder, pause_s):
+    loader = Loader(functools.partial(in_a_child, pause_s), shards=[folder], workers=1)
+    assert list(loader) == [(number, 0) for number in range(COUNT)]
     assert not left_in(folder)

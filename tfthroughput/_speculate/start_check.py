@@ -50,6 +50,7 @@ MOST_ELEMENTS, _ENOUGH_S, _TOO_SLOW_S = 4, 0.05, 5.0
 _PROCESS_NAMES = {"getpid", "getppid", "pid", "current_process", "parent_process", "modules"}
 # Fields that these draw are left out of the comparison in other ways.
 _OWN_STREAMS = seeding.SELF_SEEDING - {"cv2", "tensorflow"}
+_ENDING = "how it ends"
 _DIFFERS = "its copy in a worker gives other data than your own code does, in {}"
 _SET_IT_UP = (
     "Workers do not run your main script. If it configures or patches a library, do that at the "
@@ -63,6 +64,7 @@ class _Trial:
 
     Attributes:
         count: The elements that it asked the source for.
+        has_failed: Whether the last of them raised an error.
         unsteady: The fields that differed when it was run again.
         imported: The user's modules that it has imported, and the training process has not.
         calls: The calls of memos that the training process is to make.
@@ -71,6 +73,7 @@ class _Trial:
     """
 
     count: int
+    has_failed: bool
     may_repeat: bool
     may_repeat_here: bool
     unsteady: list[str]
@@ -93,7 +96,7 @@ def _first(start: Callable[[], Iterator[Any]], count: int | None) -> tuple[Field
                 break
     except (Exception, SystemExit) as error:  # The source's own error is part of its behaviour.
         ending = type(error).__name__
-    return fields | {"how it ends": [np.array(f"{number}{ending}")]}, number + bool(ending) or 1
+    return fields | {_ENDING: [np.array(f"{number}{ending}")]}, number + bool(ending) or 1
 
 
 def _may_close_something(walk: Walk) -> bool:
@@ -160,7 +163,8 @@ class _CopyJob(SourceJob):
                     unsteady = differences(fields, run_again(count))
                 unpaired = pairing.unpaired(plain, count, rewrite, start) if rewrite else None
             here = is_undone and is_seedable and not has_started_a_framework()
-            trial = _Trial(count, may_repeat, here, unsteady, *needs, memo, unpaired)
+            has_failed = not fields[_ENDING][0].item().isdigit()
+            trial = _Trial(count, has_failed, may_repeat, here, unsteady, *needs, memo, unpaired)
             return answer(task, fields, trial)
 
         return do
@@ -203,7 +207,8 @@ class StartCheck:
         self.has_set_up = snapshot.set_up_here(trial.imported, trial.calls)
         if self.has_set_up or trial.memo:
             return None if self.has_set_up else audit.stateful_memo(trial.memo or "")
-        if not trial.may_repeat:
+        # What the running source has done may have stopped the copy short of doing the same.
+        if not trial.may_repeat or (trial.has_failed and self._pool.files.has_acted):
             logger.info("The source's start cannot be run twice, so its copy is not compared")
             return None
         if trial.unpaired:
