@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
-from scipy.ndimage import _nd_image
+from scipy.ndimage import _interpolation, _nd_image
 
-from tfthroughput._kernels import colours, filters, interpolation, pillow
+from tfthroughput._kernels import colours, filters, interpolation, pillow, rotation
 
 many = settings(
     max_examples=int(os.environ.get("KERNEL_EXAMPLES", 500)),
@@ -188,6 +188,33 @@ def test_every_order_and_mode_is_served(order, mode):
         ndimage.zoom(image, 0.68, order=order, mode=mode)
     assert (served["geometric_transform"], served["zoom_shift"]) == (2, 1)
     assert served["spline_filter1d"] == (6 if order == 3 else 0)
+
+
+def test_a_stack_is_rotated_as_each_of_its_planes_would_be(monkeypatch):
+    monkeypatch.setattr("tfthroughput._kernels.ndimage.LEAST_SIZE", 1)
+    monkeypatch.setattr(rotation, "_NUMBERS_AT_ONCE", 1000)
+    served = collections.Counter()
+
+    @many
+    @given(seeds)
+    def check(seed):
+        rng = np.random.default_rng(seed)
+        image = image_of(rng, pick(rng, [3, 3, 4]), longest=pick(rng, [8, 24]))
+        angle = pick(rng, [0, 90, 180, 45, -30, *rng.uniform(-180, 180, 5)])
+        axes = [int(n) - pick(rng, [0, image.ndim]) for n in rng.permutation(image.ndim)[:2]]
+        options = options_of(rng) | {"reshape": rng.random() < 0.5, "prefilter": rng.random() < 0.8}
+        library = _interpolation.rotate
+        with np.errstate(all="ignore"):
+            result = rotation.rotate(_interpolation, library, image, angle, axes, **options)
+        if result is not None:
+            expected = library(image, angle, axes, **options)
+            assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+            assert result.strides == expected.strides
+            assert result.tobytes() == expected.tobytes()
+            served[options["order"], options["mode"]] += 1
+
+    check()
+    assert served.keys() == {(order, mode) for order in (0, 1, 3) for mode in MODES[:4]}
 
 
 @pytest.mark.parametrize("name", ["rgb_to_hsv", "hsv_to_rgb"])

@@ -2,7 +2,8 @@
 
     kernel          when a stand-in is used, and how it is checked against the library
     colours         matplotlib's HSV conversions
-    interpolation   SciPy's affine_transform, rotate, map_coordinates, zoom and shift
+    interpolation   SciPy's affine_transform, map_coordinates, zoom and shift
+    rotation        SciPy's rotate of several planes
     filters         SciPy's Gaussian and spline filters
     pillow          Pillow's resize
     audio           librosa's mel filters
@@ -15,7 +16,7 @@ that `tests/kernels` does not cover, and the library then does the call.
 import functools
 from collections.abc import Callable
 
-from tfthroughput._kernels import audio, colours, filters, interpolation, kernel, pillow
+from tfthroughput._kernels import audio, colours, filters, interpolation, kernel, pillow, rotation
 from tfthroughput._util.imports import when_imported
 
 
@@ -36,5 +37,6 @@ def _install() -> None:
     when_imported("matplotlib.colors", colours.install)
     when_imported("scipy.ndimage._nd_image", interpolation.install)
     when_imported("scipy.ndimage._nd_image", filters.install)
+    when_imported("scipy.ndimage._interpolation", rotation.install)
     when_imported("PIL.Image", pillow.install)
     when_imported("librosa.filters", audio.install)

@@ -86,12 +86,13 @@ def spline_filter1d(
     has_lines = 1 < image.shape[axis] <= image.size // 16
     if not (order == 3 and mode in ndimage.MODES and has_lines and output.dtype.kind == "f"):
         return None
-    if not (_are_served(image, output) and _prefilters_alike(library, mode)):
+    if not (_are_served(image, output) and prefilters_alike(library, mode)):
         return None
-    return ndimage.truncated(_prefiltered(image, axis, mode), output.dtype)
+    return ndimage.truncated(prefiltered(image, axis, mode), output.dtype)
 
 
-def _prefiltered(image: np.ndarray, axis: int, mode: int) -> np.ndarray:
+def prefiltered(image: np.ndarray, axis: int, mode: int) -> np.ndarray:
+    """Returns the coefficients of a cubic spline along an axis, which comes first in memory."""
     lines = ndimage.numbers(image).swapaxes(0, axis).astype(np.float64, order="C")
     reflects = mode in (NEAREST, REFLECT)
     far = math.pow(_CUBIC_POLE, len(lines) - (not reflects))
@@ -100,7 +101,8 @@ def _prefiltered(image: np.ndarray, axis: int, mode: int) -> np.ndarray:
 
 
 @functools.cache
-def _prefilters_alike(library: Callable[..., None], mode: int) -> bool:
+def prefilters_alike(library: Callable[..., None], mode: int) -> bool:
+    """Tells whether `prefiltered` rounds as this SciPy does."""
     image, expected = ndimage.sample(60, 5), np.empty((60, 5))
     library(image, 3, 1, expected, mode)
-    return is_identical(_prefiltered(image, 1, mode), expected)
+    return is_identical(prefiltered(image, 1, mode), expected)

@@ -64,10 +64,10 @@ def geometric_transform(
         return None
     if output.ndim != image.ndim if is_affine else not ndimage.are_served(points, output):
         return None
-    dialect = _warp_dialect(library, image.ndim, method.order, method.mode, is_affine)
+    dialect = warp_dialect(library, image.ndim, method.order, method.mode, is_affine)
     if dialect is None:
         return None
-    return _rounded(_warped(image, points, matrix, offset, output.shape, method, dialect), output)
+    return rounded(_warped(image, points, matrix, offset, output.shape, method, dialect), output)
 
 
 def zoom_shift(
@@ -85,7 +85,7 @@ def zoom_shift(
         return None
     if (dialect := _zoom_dialect(library, method.order, method.mode)) is None:
         return None
-    return _rounded(_zoomed(image, zooms, shifts, output.shape, method, is_grid, dialect), output)
+    return rounded(_zoomed(image, zooms, shifts, output.shape, method, is_grid, dialect), output)
 
 
 def _is_served(image: Any, output: np.ndarray, method: Method) -> bool:
@@ -99,7 +99,8 @@ def _is_served(image: Any, output: np.ndarray, method: Method) -> bool:
     )
 
 
-def _rounded(values: np.ndarray | None, output: np.ndarray) -> np.ndarray | None:
+def rounded(values: np.ndarray | None, output: np.ndarray) -> np.ndarray | None:
+    """Returns the values in the output's type, as SciPy stores them. They are overwritten."""
     if values is None:
         return None
     if output.dtype.kind in "iu":
@@ -130,11 +131,11 @@ def _picked(
         if not np.array_equal(indices[axis], np.arange(image.shape[axis])):
             result = result.take(indices[axis], axis)
     if output.dtype != image.dtype or image.dtype.kind == "f" or image.itemsize > 4:
-        converted = _rounded(np.add(ndimage.numbers(result), 0.0, dtype=np.float64), output)
+        converted = rounded(np.add(ndimage.numbers(result), 0.0, dtype=np.float64), output)
     else:
         converted = result.copy() if result is image else result
     # Where the fill stands for a neighbour it is added to 0, which makes -0.0 positive.
-    fill = _rounded(np.array([method.fill + (-0.0 if method.mode == CONSTANT else 0.0)]), output)
+    fill = rounded(np.array([method.fill + (-0.0 if method.mode == CONSTANT else 0.0)]), output)
     if converted is None or fill is None:
         return None
     for axis, along_axis in enumerate(indices):
@@ -170,7 +171,7 @@ def _warped(
 ) -> np.ndarray | None:
     if (cube := _as_cube(image, method)) is None:
         return None
-    if points is None and not (abs(matrix) @ shape + abs(offset)).max() < _FARTHEST:
+    if points is None and not _is_near(matrix, offset, shape):
         return None
     result = np.empty(shape)
     step = max(1, _MOST_POINTS * len(result) // result.size)
@@ -189,6 +190,31 @@ def _warped(
         if not loop(cube, places, method.order, mode, method.fill, part.reshape(-1)):
             return None
     return result
+
+
+def warped_planes(
+    planes: np.ndarray,
+    matrix: np.ndarray,
+    offset: np.ndarray,
+    shape: tuple[int, ...],
+    method: Method,
+    dialect: Dialect,
+) -> np.ndarray | None:
+    """Returns a row for each point of an affine map, with the value there of each plane."""
+    cube = _as_cube(planes.swapaxes(0, 1), method)
+    if cube is None or not _is_near(matrix, offset, shape):
+        return None
+    places = _mapped(matrix, offset, 0, shape, dialect).reshape(2, -1)
+    for along, length in zip(places, planes.shape, strict=False):
+        mode = _placed(along, length, method, dialect)
+    result, loops = np.empty((places.shape[1], planes.shape[2])), compiled("interpolation_loops")
+    return (
+        result if loops.warp_planes(cube, places, method.order, mode, method.fill, result) else None
+    )
+
+
+def _is_near(matrix: np.ndarray, offset: np.ndarray, shape: tuple[int, ...]) -> bool:
+    return bool((abs(matrix) @ shape + abs(offset)).max() < _FARTHEST)
 
 
 def _mapped(
@@ -246,7 +272,7 @@ def _dialect_giving(
 
 
 @functools.cache
-def _warp_dialect(
+def warp_dialect(
     library: Callable[..., None], rank: int, order: int, mode: int, is_affine: bool
 ) -> Dialect | None:
     """Returns the way in which this SciPy warps, or None if it is none that is known."""
@@ -257,7 +283,7 @@ def _warp_dialect(
     method = Method(order, mode, 0.3, 1)
     library(image, None, *where, expected, *method, None, None)
     # Order 0 would hide a point's last bits, though they decide which pixel wins a tie.
-    among = _DIALECTS if order else [_warp_dialect(library, rank, 1, mode, is_affine)]
+    among = _DIALECTS if order else [warp_dialect(library, rank, 1, mode, is_affine)]
     compute = functools.partial(
         _warped, image, where[0], where[1], where[2], expected.shape, method
     )

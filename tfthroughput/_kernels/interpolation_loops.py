@@ -181,3 +181,53 @@ def warp(image: Any, points: Any, order: int, mode: int, fill: float, result: An
                     total += value * weights[0, a] * weights[1, b] * weights[2, c]
         result[n] = total
     return True
+
+
+@_part
+def _neighbours(first: int, length: int, mode: int) -> tuple[int, int, int, int]:
+    return (
+        numba.uint64(_neighbour(first, length, mode)),
+        numba.uint64(_neighbour(first + 1, length, mode)),
+        numba.uint64(_neighbour(first + 2, length, mode)),
+        numba.uint64(_neighbour(first + 3, length, mode)),
+    )
+
+
+@compile_loop(cache=False, inline="always")
+def _across_planes(
+    planes: Any, points: Any, order: int, mode: int, fill: float, result: Any
+) -> bool:
+    width, height, count = planes.shape
+    for n in range(len(result)):
+        where, y, top = _locate(points[0, n], height, order, mode)
+        x, left = 0.0, 0
+        if where == _INSIDE:
+            where, x, left = _locate(points[1, n], width, order, mode)
+        if where == _UNSERVED:
+            return False
+        if where == _OUTSIDE:
+            for plane in range(count):
+                result[n, plane] = fill
+            continue
+        ys, xs = _neighbours(top, height, mode), _neighbours(left, width, mode)
+        by_y, by_x = _weights(y, order), _weights(x, order)
+        for plane in range(count):
+            total = 0.0
+            for a in range(order + 1):
+                for b in range(order + 1):
+                    total += planes[xs[b], ys[a], plane] * by_y[a] * by_x[b]
+            result[n, plane] = total
+    return True
+
+
+@compile_loop("b1(f8[:, :, ::1], f8[:, ::1], i8, i8, f8, f8[:, ::1])")
+def warp_planes(planes: Any, points: Any, order: int, mode: int, fill: float, result: Any) -> bool:
+    """Does what `warp` does, for planes that lie side by side. Their columns come first.
+
+    The mode may not be `GRID_CONSTANT`.
+    """
+    if order == 3:
+        return _across_planes(planes, points, numba.int64(3), mode, fill, result)
+    if order == 1:
+        return _across_planes(planes, points, numba.int64(1), mode, fill, result)
+    return _across_planes(planes, points, numba.int64(0), mode, fill, result)

@@ -103,7 +103,7 @@ class Kernel:
         output: int | None = None,
         tolerates: tuple[type[Exception], ...] = (Exception,),
     ) -> None:
-        self._package, self._library, self._quick = package, library, quick
+        self._package, self.library, self._quick = package, library, quick
         self._output, self._tolerates = output, tolerates
         self._library_s, self._is_trusted = 0.0, True
         self._calls: collections.Counter[Any] = collections.Counter()
@@ -111,7 +111,7 @@ class Kernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._library_s < policy.patience_s:
             start = time.thread_time()
-            result = self._library(*args, **kwargs)
+            result = self.library(*args, **kwargs)
             self._library_s += time.thread_time() - start
             return result
         result = None
@@ -119,7 +119,7 @@ class Kernel:
             with tolerating("replace a library call", *self._tolerates), np.errstate(all="ignore"):
                 result = self._quick(*args, **kwargs)
         if result is None:
-            return self._library(*args, **kwargs)
+            return self.library(*args, **kwargs)
         kind = self, *map(_kind, args), *map(_kind, kwargs.values())
         count = self._calls[kind] = self._calls[kind] + 1
         if count <= _FIRST_CHECKS or count % _CHECK_EVERY == 0 or kind not in policy.told:
@@ -130,7 +130,7 @@ class Kernel:
         return None
 
     def _checked(self, result: Any, kind: object, args: Any, kwargs: Any) -> Any:
-        returned = self._library(*args, **kwargs)
+        returned = self.library(*args, **kwargs)
         if self._output is None:
             agrees = _contents(result) == _contents(returned)
         else:
@@ -145,7 +145,7 @@ class Kernel:
 
     def _name(self) -> str:
         """Names the outermost call into the package that has led here."""
-        name, frame = self._library.__name__, sys._getframe(1)
+        name, frame = self.library.__name__, sys._getframe(1)
         while frame.f_back:
             if (frame := frame.f_back).f_globals.get("__name__", "").startswith(self._package):
                 name = frame.f_code.co_name
@@ -164,7 +164,7 @@ def replace_function(
     Args:
         path: The function's name, or `Class.method`.
         quick: Makes the stand-in, given a copy of the function as it was.
-        options: For `Kernel`.
+        options: For `Kernel`. Its `package` is the module, unless one is given.
     """
     function = functools.reduce(lambda owner, n: getattr(owner, n, None), path.split("."), module)  # type: ignore[arg-type, return-value]
     if type(function) is not FunctionType or function.__code__.co_filename != module.__file__:
@@ -172,6 +172,7 @@ def replace_function(
     name = function.__name__
     original = FunctionType(function.__code__, vars(module), name, function.__defaults__)
     original.__kwdefaults__, alias = function.__kwdefaults__, f"_tfthroughput_{name}"
-    setattr(module, alias, Kernel(module.__name__, original, quick(original), **options))
+    package = options.pop("package", module.__name__)
+    setattr(module, alias, Kernel(package, original, quick(original), **options))
     function.__wrapped__ = original
     function.__code__ = _forward.__code__.replace(co_names=(alias,), co_name=name)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfthroughput._kernels.kernel import LEAST_SIZE, Kernel
 
+PACKAGE = "scipy.ndimage"
 NEAREST, REFLECT, MIRROR, CONSTANT, GRID_CONSTANT = 0, 2, 3, 4, 6  # SciPy's numbers for its modes.
 MODES = NEAREST, REFLECT, MIRROR, CONSTANT, GRID_CONSTANT
 
@@ -16,8 +17,14 @@ MODES = NEAREST, REFLECT, MIRROR, CONSTANT, GRID_CONSTANT
 def replace(module: ModuleType, name: str, quick: Callable[..., Any], output: int) -> None:
     """Replaces a function. `quick` gets the original, and then the call's arguments."""
     if library := getattr(module, name, None):
-        kernel = Kernel("scipy.ndimage", library, functools.partial(quick, library), output)
+        kernel = Kernel(PACKAGE, library, functools.partial(quick, library), output)
         setattr(module, name, kernel)
+
+
+def original(module: ModuleType, name: str) -> Callable[..., None]:
+    """Returns a function as it was before `replace`."""
+    function = getattr(module, name)
+    return function.library if isinstance(function, Kernel) else function
 
 
 def are_served(image: Any, output: np.ndarray) -> bool:
