@@ -43,7 +43,7 @@ def _converted(image: Any, loop: str, by_block: Callable[..., None]) -> np.ndarr
         return None
     result = np.empty_like(pixels)
     if loops := compiled("colour_loops"):
-        getattr(loops, loop)(pixels, result)
+        getattr(loops, loop)(pixels.reshape(-1), result.reshape(-1))
     else:
         for start in range(0, len(pixels), _BLOCK):
             by_block(pixels[start : start + _BLOCK], result[start : start + _BLOCK])

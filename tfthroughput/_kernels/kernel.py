@@ -23,6 +23,7 @@ StandIn = Callable[..., Any]
 
 LEAST_SIZE = 4096  # On fewer numbers, the library is as quick.
 PATIENCE_S = 0.1
+LEADERS_PATIENCE = 5  # It may run few iterations, and all wait while it loads Numba.
 _FIRST_CHECKS, _CHECK_EVERY = 2, 200
 
 

@@ -41,6 +41,8 @@ def resize(
     is_large = min(width * height, 4 * new_width * new_height) >= 4 * LEAST_SIZE
     if not (is_large and resample in (_BILINEAR, _BICUBIC) and (loops := compiled("pillow_loops"))):
         return None
+    if height < loops.STRIP:
+        return None
     image.load()
     if (image.mode, image.size) != ("RGB", (width, height)):
         return None

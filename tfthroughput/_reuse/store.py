@@ -59,7 +59,7 @@ class Store:
         budget_bytes: The size past which nothing is added. Nothing is evicted to make room: with
             reshuffled epochs, keeping what is there gives more hits.
         run: Tells this dataset's rows from those of earlier and concurrent runs.
-        is_lasting: Whether the file must survive a power cut.
+        is_lasting: Whether the file is in the user's folder, and must survive a power cut.
     """
 
     def __init__(self, path: Path, budget_bytes: int, run: str, is_lasting: bool) -> None:
@@ -71,6 +71,8 @@ class Store:
         )
         try:
             self._db.execute(f"PRAGMA synchronous = {'NORMAL' if is_lasting else 'OFF'}")
+            # A map reads twice as fast, but kills the process if a user cuts the file short.
+            self._db.execute(f"PRAGMA mmap_size = {0 if is_lasting else budget_bytes}")
             self._db.execute("PRAGMA trusted_schema = OFF")
         except sqlite3.Error:
             self._db.close()

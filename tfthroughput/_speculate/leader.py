@@ -11,6 +11,7 @@ from tfthroughput._core.elements import Block
 from tfthroughput._exec.channel import Channel, Job, Stopped
 from tfthroughput._exec.messages import Began, Claim, Progress
 from tfthroughput._exec.sender import Chunk, ElementSender
+from tfthroughput._kernels import kernel
 from tfthroughput._speculate.audit import stateful_memo
 from tfthroughput._speculate.controller import Controller, Forwarded
 from tfthroughput._speculate.job import SourceJob
@@ -117,6 +118,7 @@ class LeaderJob(SourceJob):
         return self.rewrite is not None and self.rewrite.one_per_iteration
 
     def run(self, channel: Channel) -> None:
+        kernel.policy.patience_s *= kernel.LEADERS_PATIENCE
         stream = _Stream(channel, self.limits)
         stream.run(lambda: _Leader(self, channel, stream).send_all())
 
