@@ -1,4 +1,4 @@
-"""A stand-in for librosa's `filters.mel`, which every mel spectrogram calls to build one table."""
+"""Stand-ins for librosa's `mel` and `get_window`, with which each spectrogram builds its tables."""
 
 import functools
 from collections.abc import Callable
@@ -12,15 +12,16 @@ from tfthroughput._kernels.kernel import StandIn, replace_function
 
 def install(module: ModuleType) -> None:
     replace_function(module, "mel", remembering)
+    replace_function(module, "get_window", remembering)
 
 
 def remembering(build: Callable[..., np.ndarray]) -> StandIn:
     """Returns a function that gives copies of the last few tables that `build` has made."""
     table = functools.lru_cache(maxsize=8, typed=True)(build)
 
-    def copy(**options: Any) -> np.ndarray | None:
+    def copy(*args: Any, **options: Any) -> np.ndarray | None:
         plain = int | float | str | type | np.number | np.dtype | None
-        is_plain = all(isinstance(value, plain) for value in options.values())
-        return table(**options).copy() if is_plain else None
+        is_plain = all(isinstance(value, plain) for value in (*args, *options.values()))
+        return table(*args, **options).copy() if is_plain else None
 
     return copy

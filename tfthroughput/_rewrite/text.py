@@ -63,7 +63,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 def has_handlers(code: CodeType) -> bool:
     """Tells whether a function's own statements may catch an error without reporting it."""
     # A `with` statement has a handler too, which only counts if it may be `suppress`.
-    count = collections.Counter(step.opname for step in dis.get_instructions(code))
+    count = collections.Counter(dis.opname[opcode] for opcode in code.co_code[::2])
     entered = count["PUSH_EXC_INFO"] + count["SETUP_FINALLY"] + count["SETUP_WITH"]
     has_clauses = entered > count["WITH_EXCEPT_START"] and REPORTS not in code.co_names
     return has_clauses or "suppress" in code.co_names

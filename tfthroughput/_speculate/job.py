@@ -183,7 +183,8 @@ class SourceJob(Job):
 
     @property
     def modules(self) -> Mapping[str, str | None]:
-        return JOB_MODULES | self.snapshot.modules
+        of_reuse = {type(self.reuse).__module__: None} if self.reuse else {}
+        return JOB_MODULES | of_reuse | self.snapshot.modules
 
     @property
     def shared_load(self) -> tuple[int, Callable[[], None]] | None:

@@ -41,8 +41,11 @@ class Places:
             self._prefixes[owner].update(path[:end] for end in range(len(path)))
 
     def covers(self, owner: int, path: Path) -> bool:
-        paths = self.paths.get(owner)
-        return bool(paths) and any(path[:end] in paths for end in range(len(path) + 1))  # type: ignore[operator]
+        if not (paths := self.paths.get(owner)):
+            return False
+        while path and path not in paths:
+            path = path[:-1]
+        return path in paths
 
     def overlaps(self, owner: int, path: Path) -> bool:
         return owner in self.paths and (self.covers(owner, path) or path in self._prefixes[owner])
@@ -72,7 +75,8 @@ class Accesses:
         """Leaves out the objects for which `number` gives None."""
 
         def renumber(places: list[Any]) -> list[Any]:
-            return [(new, *rest) for owner, *rest in places if (new := number(owner)) is not None]
+            new = {owner: number(owner) for owner in {place[0] for place in places}}
+            return [(new[place[0]], *place[1:]) for place in places if new[place[0]] is not None]
 
         return Accesses(renumber(self.reads), renumber(self.writes), renumber(self.values))
 
@@ -324,20 +328,21 @@ def _hook(kind: Any) -> None:
     read, write, delete = (_unhooked(getattr(kind, name)) for name in _HOOKS)
 
     def __getattribute__(self: Any, name: str) -> Any:
-        if _active and (id(self), name) not in _active.logged and id(self) in _active.owners:
+        # Each call of `id` goes through the audit hook.
+        if _active and (owner := id(self), name) not in _active.logged and owner in _active.owners:
             if name == "__dict__":
                 if sys._getframe(1).f_code.co_name not in ("__setattr__", "__getattr__"):
-                    _active.note_read(id(self), ())
+                    _active.note_read(owner, ())
                 return read(self, name)
             if name in (attributes := read(self, "__dict__")) or not _is_method(kind, name):
-                _active.handed_out(id(self), (name,), attributes, name)
+                _active.handed_out(owner, (name,), attributes, name)
             if _active.is_logging:
-                _active.logged.add((id(self), name))
+                _active.logged.add((owner, name))
         return read(self, name)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
-        if _active and id(self) in _active.owners:
-            _active.note_write(id(self), (name,), read(self, "__dict__"), name)
+        if _active and (owner := id(self)) in _active.owners:
+            _active.note_write(owner, (name,), read(self, "__dict__"), name)
         write(self, name, value)
 
     def __delattr__(self: Any, name: str) -> None:
