@@ -2,6 +2,8 @@
 
 import linecache
 import os
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -109,6 +111,26 @@ REUSED = {
             image = slow(image.resize((16, 16)))
             return image.rotate(random.random()), names, count
     """,
+    "a helper that silences warnings": """
+        import warnings
+        def quietly(image):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return np.array(image)
+        def load(path):
+            pixels = slow(np.array(quietly(Image.open(path))[:9, :9]))
+            return pixels + random.random()
+    """,
+    "a branch that would import an unknown library": """
+        def read(path, augmenter=None):
+            pixels = np.array(Image.open(path))
+            if augmenter:
+                import uuid
+                pixels = augmenter(pixels, uuid.uuid4())
+            return np.array(pixels[:9, :9])
+        def load(path):
+            return slow(read(path)) + random.random()
+    """,
     "a palette image": """
         def load(path):
             mask = slow(Image.open(path).quantize(8)).resize((16, 16))
@@ -148,6 +170,70 @@ def test_what_can_change_unseen_is_never_served(name, tmp_path):
     with programs.eager(0), reusing(module.load):
         results = {repr(module.load(path)) for _ in range(12)}
     assert len(results) == 12
+
+
+def test_a_warning_filter_that_lasts_is_set_in_every_epoch(photos):
+    text = """
+        import warnings
+        def read(path):
+            warnings.simplefilter("error")
+            return slow(np.array(Image.open(path))[0, 0])
+        def load(path):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                pixel = slow(read(path))
+                return pixel, str(warnings.filters[0][0])
+    """
+    module = module_of(text)
+    with programs.eager(0), reusing(module.load):
+        assert {module.load(photos[0])[1] for _ in range(8)} == {"error"}
+
+
+@pytest.mark.parametrize("parent", ["super()", "super(Small, self)"])
+def test_an_inherited_method_is_followed_to_what_it_reads(photos, parent):
+    text = f"""
+        class Photos:
+            side, too_long_for_a_key = 8, list(range(50_000))
+            def read(self, path):
+                return np.array(Image.open(path).resize((self.side, self.side)))
+        class Small(Photos):
+            def read(self, path):
+                return {parent}.read(path) // 2
+        photos = Small()
+        def load(path):
+            return slow(photos.read(path)) * random.random()
+    """
+    counts = compared(text, photos, 6, lambda m, epoch: setattr(m.photos, "side", 8 + epoch // 3))
+    assert sum(c.hits + c.checks for c in counts) >= 3 * len(photos)
+
+
+@pytest.mark.parametrize("line", ["import knobs; gain = knobs.gain", "from knobs import gain"])
+def test_a_value_that_a_function_imports_is_never_out_of_date(photos, monkeypatch, line):
+    monkeypatch.setitem(sys.modules, "knobs", knobs := types.ModuleType("knobs"))
+    text = f"""
+        def read(path):
+            if path:
+                {line}
+            return gain * len(Image.open(path).mode)
+        def load(path):
+            return slow(read(path))
+    """
+    module = module_of(text)
+    with programs.eager(0), reusing(module.load):
+        for knobs.gain in (1, 2):
+            assert {module.load(photos[0]) for _ in range(6)} == {3 * knobs.gain}
+
+
+def test_masks_are_decoded_from_polygons_once(photos):
+    pytest.importorskip("pycocotools")
+    text = """
+        from pycocotools import mask as coco
+        def load(path):
+            width, height = Image.open(path).size
+            parts = coco.frPyObjects([[1, 1, 9, 2, 5, len(path) % 9 + 3]], height, width)
+            return slow(coco.decode(coco.merge(parts)).sum(axis=0)) * random.random()
+    """
+    assert sum(c.hits + c.checks for c in compared(text, photos, epochs=5)) >= len(photos)
 
 
 def test_work_on_data_in_memory_is_kept_once_it_has_repeated():

@@ -127,7 +127,11 @@ def _picked(
         along = (None if array is None else array[axis : axis + 1] for array in (zooms, shifts))
         library(np.arange(length), *along, indices[axis], 0, method.mode, -1.0, 0, is_grid)
     result = image
-    for axis in sorted(range(image.ndim), key=lambda axis: output.shape[axis] / image.shape[axis]):
+    # An inner axis is taken in the smallest pieces, so that is done while there are fewest.
+    shrinks = [new < old for new, old in zip(output.shape, image.shape, strict=True)]
+    for axis in sorted(
+        range(image.ndim), key=lambda n: n - image.ndim if shrinks[n] else image.ndim - n
+    ):
         if not np.array_equal(indices[axis], np.arange(image.shape[axis])):
             result = result.take(indices[axis], axis)
     if output.dtype != image.dtype or image.dtype.kind == "f" or image.itemsize > 4:

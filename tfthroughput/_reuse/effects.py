@@ -9,10 +9,11 @@ import itertools
 import os
 import threading
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from tfthroughput._reuse import files, purity
+from tfthroughput._reuse import counters, files, purity
 from tfthroughput._reuse.files import Stamp
 from tfthroughput._reuse.keys import GENERATORS, is_users, mark_of
 from tfthroughput._reuse.program import Program
@@ -22,7 +23,7 @@ from tfthroughput._util.usercode import is_called_from, is_library
 
 # A pickle that names the user's classes brings in code that no key has read.
 _EFFECT_EVENTS = ("os.", "socket.", "subprocess.", "shutil.", "sqlite3.", "_thread.", "pickle.")
-_INCIDENTAL = ("importlib.", "_frozen_importlib", "zipimport", "tfthroughput._reuse.counters")
+_INCIDENTAL = ("importlib.", "_frozen_importlib", "zipimport", counters.__name__, files.__name__)
 _SHORT, _MOST_IN_A_FOLDER, _LONGEST_PATH = 16, 1000, 4096
 
 
@@ -33,12 +34,14 @@ class Trace:
         outer: The trace of the steps that called these, if any.
         obstacle: What happened that a hit would leave out, if anything.
         files: The files read, as they were just before.
+        filters: The list of warning filters that they began with.
     """
 
     def __init__(self) -> None:
         self.outer: Any = current.trace
         self.obstacle: object = None
         self.files: dict[str, Stamp] = {}
+        self.filters = warnings.filters
 
 
 class _Current(threading.local):
@@ -53,6 +56,13 @@ def refuse(why: object) -> None:
     trace = current.trace
     while trace:
         trace.obstacle, trace = why, trace.outer
+
+
+def _note_filter() -> None:
+    """A new warning filter is an effect, unless a `catch_warnings` among the steps takes it back."""
+    trace = current.trace
+    while trace and trace.filters is warnings.filters:
+        trace.obstacle, trace = "a warning filter", trace.outer
 
 
 def note_file(path: str, stamp: Stamp | None = None) -> None:
@@ -110,6 +120,10 @@ def checked(function: Any, program: Program) -> Any:
         values = [*given, *args, *kwargs.values()]
         if not all(_is_harmless(value, program) for value in values):
             refuse(("an argument of", target))
+        if target is warnings.simplefilter or target is warnings.filterwarnings:
+            _note_filter()
+        elif target is warnings.catch_warnings and (given or "record" in kwargs):
+            refuse("a record of warnings, some of which come only once")
         if kind is purity.Kind.PURE:
             if is_unseen:
                 for path in filter(os.path.isfile, _paths_among(values)):

@@ -27,7 +27,7 @@ from tfthroughput._reuse import chains
 from tfthroughput._reuse.chains import Finder, Link
 from tfthroughput._reuse.liveness import Names, bound_by, mentioned
 from tfthroughput._reuse.program import BUILTIN, Chain
-from tfthroughput._reuse.read_paths import Extractor, Name, Other, Term, parameters_of
+from tfthroughput._reuse.read_paths import Extractor, Name, Other, Term, imported_by, parameters_of
 from tfthroughput._rewrite.effects import COMPREHENSIONS
 from tfthroughput._rewrite.normalise import DEFERRED, RUNTIME, bodies, name_of, template
 from tfthroughput._rewrite.text import Text
@@ -199,6 +199,8 @@ class Emitter(ast.NodeTransformer):
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         out: list[ast.stmt] = []
         for links in list(self._finder.groups(statements)):
+            if modules := imported_by(links[0].statement):
+                out += template(f"{BUILTIN}.imports(*{modules!r})", links[0].statement)
             out += self._chain(links) if links[0].steps else [self._statement(links[0].statement)]
         return out
 

@@ -121,6 +121,8 @@ class Key:
             return term.value
         if kind is read_paths.Attribute:
             return self._attribute(self.peek(term.base, scope), term.name)
+        if kind is read_paths.Inherited:
+            return self._inherited(*(self.peek(part, scope) for part in term[:3]), name=term.name)
         if kind is read_paths.Item:
             return self._item(self.peek(term.base, scope), self.peek(term.key, scope))
         if kind is read_paths.Call:
@@ -128,7 +130,10 @@ class Key:
             keywords = {name: self.peek(part, scope) for name, part in term.keywords}
             return self._call(self.peek(term.function, scope), args, keywords)
         if kind is read_paths.Import:
-            return self._module(term.module)
+            is_known = purity.is_known_module(
+                term.module
+            )  # If another is reached, nothing is stored.
+            return self._module(term.module) if is_known else self._unknown("refused")
         values = [self.peek(part, scope) for part in term.parts]
         if kind is read_paths.Operation:
             if term.name in ("tuple", "slice") and all(map(_is_index, values)):
@@ -182,6 +187,16 @@ class Key:
             if member is not _UNBOUND and not hasattr(type(member), "__get__"):
                 return member
         return self._unknown(base)
+
+    def _inherited(self, function: Any, kind: Any, receiver: Any, name: str) -> Any:
+        """Follows `super(kind, receiver).name` if that is a method of the user's."""
+        order = type(receiver).__mro__
+        if function is super and any(base is kind for base in order):
+            later = (vars(base) for base in order[order.index(kind) + 1 :])
+            member: Any = next((members[name] for members in later if name in members), None)
+            if is_users(member):
+                return types.MethodType(member, receiver)
+        return self._unknown(function, kind, receiver)
 
     def _item(self, base: Any, index: Any) -> Any:
         kind = type(base)
@@ -271,7 +286,7 @@ class Key:
         self._depth -= 1
 
     def _module(self, name: str) -> Any:
-        if not (is_library(name) and purity.is_known_module(name)):
+        if not purity.is_known_module(name):
             raise Unkeyable(f"the module {name}")
         self._note(name, purity.version_of(name))
         return UNKNOWN

@@ -14,7 +14,7 @@ from tfthroughput._rewrite.normalise import DEFERRED, RUNTIME, name_of
 
 Names = frozenset[str]
 _NONE: Names = frozenset()
-_PASSES_ERRORS_ON = re.compile(r"open|\w*File|load|errstate|\w*lock")
+_PASSES_ERRORS_ON = re.compile(r"open|\w*File|load|errstate|catch_warnings|\w*lock")
 
 
 def mentioned(node: ast.AST) -> Names:

@@ -51,10 +51,9 @@ def _prefixes(module: str) -> list[str]:
 
 def is_known_module(module: str) -> bool:
     """Whether the constants of a module are taken to stay as they are."""
-    package = module.partition(".")[0]
-    return package in ("os", "random", "time", "scipy", "skimage") or any(
-        prefix in _MODULES or prefix in _FUNCTIONS for prefix in _prefixes(module)
-    )
+    is_listed = any(prefix in _MODULES or prefix in _FUNCTIONS for prefix in _prefixes(module))
+    is_usual = module.partition(".")[0] in ("os", "random", "time", "scipy", "skimage")
+    return (is_listed or is_usual) and is_library(module)
 
 
 @functools.lru_cache(maxsize=8192)

@@ -47,6 +47,15 @@ class Call(NamedTuple):
     keywords: tuple[tuple[str, Term], ...]
 
 
+class Inherited(NamedTuple):
+    """The attribute `name` of `super(kind, receiver)`. `function` is what `super` stands for."""
+
+    function: Term
+    kind: Term
+    receiver: Term
+    name: str
+
+
 class Import(NamedTuple):
     module: str
 
@@ -87,6 +96,8 @@ class Extractor:
             is_own = node.id in hidden or node.id.startswith(ITERATION)
             return Other() if is_own or type(node.ctx) is ast.Store else Name(node.id)
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+            if arguments := self._arguments_of_super(node.value, hidden):
+                return Inherited(Name("super"), *arguments, self._mangled(node.attr))
             return Attribute(self.term(node.value, hidden), self._mangled(node.attr))
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
             return Item(self.term(node.value, hidden), self.term(node.slice, hidden))
@@ -101,12 +112,20 @@ class Extractor:
             return Call(self.term(node.func, hidden), self._all(node.args, hidden), keywords)
         return self._other(node, hidden)
 
+    def _arguments_of_super(self, node: ast.expr, hidden: Names) -> tuple[Name, Name] | None:
+        """Returns the class and the object, if this is a call of `super` with plain names."""
+        is_call = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super"
+        if not (isinstance(node, ast.Call) and is_call) or node.keywords or node is self._without:
+            return None
+        names = [getattr(part, "id", None) for part in node.args] or ["__class__", self._receiver]
+        if len(names) != 2 or not (names[0] and names[1]) or hidden & {"super", *names}:
+            return None
+        return Name(names[0]), Name(names[1])
+
     def _other(self, node: ast.AST, hidden: Names) -> Term:
         parts: list[Term] = []
-        if isinstance(node, ast.Import):
-            return Other(tuple(Import(alias.name) for alias in node.names))
-        if isinstance(node, ast.ImportFrom):
-            return Import("." * node.level + (node.module or ""))
+        if modules := imported_by(node):
+            return Other(tuple(map(Import, modules)))
         if isinstance(node, ast.AnnAssign):  # A local variable's annotation is never evaluated.
             return Other(self._all([node.target, node.value], hidden))
         if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
@@ -127,6 +146,13 @@ class Extractor:
 
     def _mangled(self, name: str) -> str:
         return f"_{self._owner}{name}" if self._owner and is_private(name) else name
+
+
+def imported_by(node: ast.AST) -> list[str]:
+    """Returns the modules that a statement names, if it is an import."""
+    if isinstance(node, ast.ImportFrom):
+        return ["." * node.level + (node.module or "")]
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
 
 
 def is_private(name: str) -> bool:

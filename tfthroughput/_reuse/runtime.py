@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-from tfthroughput._reuse import effects
+from tfthroughput._reuse import effects, purity
 from tfthroughput._reuse.attempt import Context, Hit, Recording, look_up
 from tfthroughput._reuse.counters import Counter
 from tfthroughput._reuse.effects import current
@@ -217,6 +217,11 @@ class Runtime:
 
     def callee(self, function: Any) -> Any:
         return effects.checked(function, self.context.program) if current.trace else function
+
+    def imports(self, *modules: str) -> None:
+        """Comes before each import statement. No key holds what an unknown module gives."""
+        if current.trace and not all(map(purity.is_known_module, modules)):
+            effects.refuse(("an import of", modules))
 
     def caught(self) -> None:
         """Starts each `except` clause. The error may not come again, so its outcome is not kept."""

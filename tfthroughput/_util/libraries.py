@@ -100,6 +100,7 @@ def _seed_torch(package: Any, number: int) -> None:
 _BY_PYTHON = Opens.THROUGH_PYTHON
 _PATHS = "basename commonpath dirname isabs join normcase normpath split splitext"
 _FILE_TESTS = "exists getsize isdir isfile"
+_WARNING_FILTERS = "catch_warnings filterwarnings simplefilter"  # `_reuse.effects` says when.
 _KERAS_IMAGES = "load_img img_to_array array_to_img to_categorical"
 _TENSORFLOW = "tensorflow.python"
 
@@ -119,6 +120,8 @@ LIBRARIES: dict[str, Library] = {
                 sorted str sum super tuple type zip
             """,
             "time": "sleep",
+            "warnings": _WARNING_FILTERS,
+            "_py_warnings": _WARNING_FILTERS,
             "posix": "fspath listdir",
             "nt": "fspath listdir _path_exists _path_isdir _path_isfile",
             "posixpath": _PATHS,
@@ -257,7 +260,13 @@ LIBRARIES: dict[str, Library] = {
             "pyarrow.parquet": "ParquetFile.__init__ ParquetDataset.__init__",
         }
     ),
-    "pycocotools": Library(opens=_BY_PYTHON),
+    "pycocotools": Library(
+        pure_calls={
+            "pycocotools.mask": "area decode encode toBbox",
+            "pycocotools._mask": "frPyObjects iou merge",
+        },
+        opens=_BY_PYTHON,
+    ),
     "pydicom": Library(pure_modules="pydicom"),
     "scipy": Library(
         pure_modules="""
