@@ -12,6 +12,7 @@ from tfthroughput._reuse import attempt
 
 @pytest.fixture
 def photos(tmp_path):
+    Image.init()  # A plugin that is imported after wrapping has the first batches loaded again.
     paths = [str(tmp_path / f"photo {number}.png") for number in range(6)]
     for number, path in enumerate(paths):
         pixels = np.random.default_rng(number).integers(0, 255, (60, 80, 3), np.uint8)

@@ -267,7 +267,21 @@ def test_a_drawn_argument_moves_the_cut_before_its_use(photos):
     assert sum(c.hits for c in compared(text, photos, epochs=6)) >= 2 * len(photos)
 
 
-def test_the_unit_is_the_sample_although_batches_are_reshuffled(photos):
+def test_a_loop_over_the_objects_in_a_photo_is_kept_with_the_photo(photos):
+    text = """
+        def read(path):
+            pixels = np.array(slow(slow(slow(slow(slow(slow(Image.open(path))))))))
+            return [np.array(slow(pixels[corner:, corner:][:2, :2])) for corner in (0, 4)]
+        def load(path):
+            return read(path)[random.randrange(2)]
+    """
+    (counts,) = [c for c in compared(text, photos, epochs=5) if c.hits > len(photos)]
+    assert counts.sample_bytes < 1000
+
+
+@pytest.mark.parametrize("size", [2, 3, None])
+def test_the_unit_is_the_sample_although_batches_are_reshuffled(photos, size):
+    photos = photos[:size]
     text = """
         def read(path):
             return np.asarray(slow(Image.open(path)).resize((8, 8)))

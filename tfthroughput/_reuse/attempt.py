@@ -30,7 +30,7 @@ if sys.platform == "linux":
 
 _CONVERSIONS = (int, float, bool, round, min, max, len, abs)
 _LEAST_OWN_S, _LEAST_UNSEEN_GAIN_S = 0.002, 0.001
-_SMALL_BYTES = 4096
+_SMALL_BYTES, _MOST_FILES_OF_A_SAMPLE = 4096, 3
 MISMATCH = "gave another result for the same inputs"
 
 
@@ -192,8 +192,8 @@ class Recording(Trace):
         self._is_wanted = seen is not None or site.admits_at_once
         self.mutes = self._target is not None and self._is_wanted
         self.seconds = self._cpu_s = self._inner_s = self._inner_cpu_s = 0.0
-        self._inner_bytes, self._is_batch = 0, False
-        self._inner_places: set[int] = set()
+        self._inner_bytes, self._looped_s = 0, 0.0
+        self._inner_places: dict[int, float] = {}  # With the seconds that are not yet looped.
         self._bound: set[str] = set()
         self._gains: dict[int, float] = {}
         self._best: tuple[int, Entry, int] | None = None
@@ -206,15 +206,25 @@ class Recording(Trace):
         self.obstacle, self._draws = None, self._context.draws()
         self._since = _clocks()
 
-    def note_inner(self, seconds: float, size: int, cpu_s: float, is_batch: bool = False) -> None:
-        """A site in a function that these steps call has found its own work worth reusing."""
+    def note_inner(self, seconds: float, size: int, cpu_s: float, looped_s: float = 0.0) -> None:
+        """A site in a function that these steps call has found its own work worth reusing.
+
+        Args:
+            looped_s: The part of those seconds that is known to be spent in a loop.
+        """
         self._inner_s += seconds
         self._inner_bytes += size
         self._inner_cpu_s += cpu_s
-        place = _place()
-        # One that runs in a loop runs once for each sample, and these steps make a batch.
-        self._is_batch |= is_batch or place in self._inner_places
-        self._inner_places.add(place)
+        if (place := _place()) in self._inner_places:
+            looped_s = seconds + self._inner_places[place]
+        self._looped_s += looped_s
+        self._inner_places[place] = max(0.0, seconds - looped_s)
+
+    @property
+    def _is_batch(self) -> bool:
+        """Whether the steps loop over samples, and not just over the objects in one."""
+        has_one_samples_files = 0 < len(self.files) <= _MOST_FILES_OF_A_SAMPLE
+        return self._looped_s > (self.seconds / 2 if has_one_samples_files else 0.0)
 
     def after(self, number: int, value: Any, variables: Callable[[], Mapping[str, Any]]) -> bool:
         """A step has ended. Returns whether the recording goes on."""
@@ -319,7 +329,7 @@ class Recording(Trace):
             if self._best:  # A result that was not kept is no rival to the caller's.
                 entry = self._best[1]
                 own = entry.seconds, len(entry.value) or sys.maxsize
-            self.outer.note_inner(*own or (self._inner_s, self._inner_bytes), cpu_s, self._is_batch)
+            self.outer.note_inner(*own or (self._inner_s, self._inner_bytes), cpu_s, self._looped_s)
         return False
 
     def _store(self, cut: int, entry: Entry, size: int) -> None:
