@@ -113,6 +113,19 @@ def test_mel_spectrograms_are_librosas_and_each_caller_gets_a_table_of_its_own()
     assert read == first(len(read), spectrograms())
 
 
+def test_windows_are_librosas():
+    librosa = pytest.importorskip("librosa")
+
+    def spectra():
+        for number in itertools.count():
+            wave, name = np.random.default_rng(number).random(6000), ["hann", "hamming"][number % 2]
+            yield librosa.stft(wave, n_fft=256 << number % 3, window=name).ravel()[:999]
+
+    with Loader(spectra(), workers=1) as loader:
+        read = read_until_replaced("librosa.filters.get_window", loader)
+    assert read == first(len(read), spectra())
+
+
 @pytest.fixture
 def at_once(monkeypatch):
     monkeypatch.setattr(kernel, "policy", kernel.Policy(patience_s=0.0))

@@ -6,7 +6,7 @@
     rotation        SciPy's rotate of several planes
     filters         SciPy's Gaussian and spline filters
     pillow          Pillow's resize
-    audio           librosa's mel filters
+    audio           librosa's mel filters and windows
     *_loops         the parts that Numba compiles, as `compiler` says
 
 A stand-in does the library's arithmetic in the library's order. It returns None for any argument

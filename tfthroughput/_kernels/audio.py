@@ -11,8 +11,8 @@ from tfthroughput._kernels.kernel import StandIn, replace_function
 
 
 def install(module: ModuleType) -> None:
-    replace_function(module, "mel", remembering)
-    replace_function(module, "get_window", remembering)
+    replace_function(module, "mel", remembering, compiles=False)
+    replace_function(module, "get_window", remembering, compiles=False)
 
 
 def remembering(build: Callable[..., np.ndarray]) -> StandIn:

@@ -22,7 +22,7 @@ from tfthroughput._util.log import logger, tolerating
 StandIn = Callable[..., Any]
 
 LEAST_SIZE = 4096  # On fewer numbers, the library is as quick.
-PATIENCE_S = 0.1
+PATIENCE_S, _LEAST_SHARE = 0.1, 0.1
 LEADERS_PATIENCE = 5  # It may run few iterations, and all wait while it loads Numba.
 _FIRST_CHECKS, _CHECK_EVERY = 2, 200
 
@@ -32,7 +32,8 @@ class Policy:
     """What the job that this process is running wants of the kernels.
 
     Attributes:
-        patience_s: The time that the library spends on a call before its stand-in is loaded.
+        patience_s: The time that the libraries spend on such calls before stand-ins are loaded.
+            A function must have had a share of that.
         on_use: Is told the name of a call that is replaced.
         told: The kinds of call that it has been told of.
     """
@@ -94,7 +95,10 @@ class Kernel:
         package: Where users find the function, or those that call it.
         output: If the function writes its result into an argument, the position of that.
         tolerates: The stand-in's errors after which the library does the call.
+        compiles: Whether the stand-in may load Numba. If not, it is used from the first call.
     """
+
+    _all_s = 0.0  # What this process has spent in all such functions, before their stand-ins.
 
     def __init__(
         self,
@@ -103,17 +107,20 @@ class Kernel:
         quick: StandIn,
         output: int | None = None,
         tolerates: tuple[type[Exception], ...] = (Exception,),
+        compiles: bool = True,
     ) -> None:
         self._package, self.library, self._quick = package, library, quick
-        self._output, self._tolerates = output, tolerates
+        self._output, self._tolerates, self._compiles = output, tolerates, compiles
         self._library_s, self._is_trusted = 0.0, True
         self._calls: collections.Counter[Any] = collections.Counter()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._library_s < policy.patience_s:
+        patience_s = policy.patience_s if self._compiles else 0.0
+        if Kernel._all_s < patience_s or self._library_s < patience_s * _LEAST_SHARE:
             start = time.thread_time()
             result = self.library(*args, **kwargs)
-            self._library_s += time.thread_time() - start
+            self._library_s += (seconds := time.thread_time() - start)
+            Kernel._all_s += seconds
             return result
         result = None
         if self._is_trusted:

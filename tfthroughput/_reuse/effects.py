@@ -59,7 +59,7 @@ def refuse(why: object) -> None:
 
 
 def _note_filter() -> None:
-    """A new warning filter is an effect, unless a `catch_warnings` among the steps takes it back."""
+    """A new warning filter is an effect, unless the steps' own `catch_warnings` takes it back."""
     trace = current.trace
     while trace and trace.filters is warnings.filters:
         trace.obstacle, trace = "a warning filter", trace.outer
