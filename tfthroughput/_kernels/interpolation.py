@@ -225,12 +225,13 @@ def _mapped(
     matrix: np.ndarray, offset: np.ndarray, start: int, shape: tuple[int, ...], dialect: Dialect
 ) -> np.ndarray:
     """Returns where an affine map takes the points of a grid, from row `start` on."""
-    grid = np.ix_(np.arange(start, start + shape[0]), *map(np.arange, shape[1:]))
-    result = np.empty((len(shape), *shape))
+    result, lacking = np.empty((len(shape), *shape)), 3 - len(shape)
     for row, shift, along in zip(matrix, offset, result, strict=True):
-        terms = [factor * index for factor, index in zip(row, grid, strict=True)]
-        terms.insert(len(terms) if dialect.adds_offset_last else 0, shift)
-        np.add(functools.reduce(np.add, terms[:-1]), terms[-1], out=along)
+        factors = (*[0.0] * lacking, *map(float, row))
+        corner, cube = (*[0] * lacking, start, 0, 0)[:3], along[(None,) * lacking]
+        compiled("interpolation_loops").project(
+            factors, shift, dialect.adds_offset_last, corner, cube
+        )
     return result
 
 

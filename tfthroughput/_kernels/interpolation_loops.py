@@ -15,7 +15,7 @@ from tfthroughput._kernels.ndimage import CONSTANT, GRID_CONSTANT, MIRROR, NEARE
 
 _part = compile_loop(cache=False, forceinline=True, no_cpython_wrapper=True)
 _INSIDE, _OUTSIDE, _UNSERVED = range(3)
-_ROUNDS_TO_THE_EDGE = -1e-15
+_ROUNDS_TO_THE_EDGE, _RUN = -1e-15, 256
 
 
 @_part
@@ -110,6 +110,18 @@ def resample(
                             result[i, j, k] += value * share_z * share_y * by_x[k, c]
 
 
+@compile_loop("void(UniTuple(f8, 3), f8, b1, UniTuple(i8, 3), f8[:, :, ::1])")
+def project(factors: Any, offset: float, adds_offset_last: bool, corner: Any, result: Any) -> None:
+    """Fills in one coordinate of an affine map, for a grid that starts at `corner`."""
+    first, last = (0.0, offset) if adds_offset_last else (offset, 0.0)
+    columns = factors[2] * np.arange(result.shape[2])
+    for i in range(result.shape[0]):
+        for j in range(result.shape[1]):
+            so_far = first + factors[0] * (corner[0] + i) + factors[1] * (corner[1] + j)
+            for k in range(len(columns)):
+                result[i, j, k] = so_far + columns[k] + last
+
+
 @_part
 def _clamped(index: int, length: int) -> int:
     return numba.uint64(min(max(index, 0), length - 1))
@@ -132,6 +144,29 @@ def _direct(image: Any, points: Any, order: int, rank: int, result: Any) -> None
         result[n] = total
 
 
+@compile_loop(cache=False, no_cpython_wrapper=True)
+def _bilinear(image: Any, points: Any, result: Any) -> None:
+    """Does what `_direct` does. It finds the neighbours of many points first, several at once."""
+    ends, shares = np.empty((2, 2, _RUN), np.uint32), np.empty((2, _RUN))
+    zero, one = numba.int32(0), numba.int32(1)
+    for start in range(0, len(result), _RUN):
+        values = result[start : start + _RUN]
+        for axis in range(2):
+            along, last = points[axis, start:], numba.int32(image.shape[axis] - 1)
+            for n in range(len(values)):
+                whole = np.floor(along[n])
+                index, shares[axis, n] = numba.int32(whole), 1.0 - (along[n] - whole)
+                ends[axis, 0, n] = min(max(index, zero), last)
+                ends[axis, 1, n] = min(max(numba.int32(index + one), zero), last)
+        for n in range(len(values)):
+            by_y, by_x = (shares[0, n], 1.0 - shares[0, n]), (shares[1, n], 1.0 - shares[1, n])
+            total = 0.0
+            for a in range(2):
+                for b in range(2):
+                    total += image[ends[0, a, n], ends[1, b, n]] * by_y[a] * by_x[b]
+            values[n] = total
+
+
 @compile_loop("b1(f8[:, :, ::1], f8[:, ::1], i8, i8, f8, f8[::1])")
 def warp(image: Any, points: Any, order: int, mode: int, fill: float, result: Any) -> bool:
     """Interpolates at points of two or three axes. Returns whether all are served.
@@ -140,9 +175,9 @@ def warp(image: Any, points: Any, order: int, mode: int, fill: float, result: An
     """
     rank, (depth, height, width) = len(points), image.shape
     one, two, three = numba.int64(1), numba.int64(2), numba.int64(3)
-    if rank == 2 and order == 1:  # With constants, its loops are unrolled.
-        _direct(image, points, one, two, result)
-    elif rank == 2 and order == 3:
+    if rank == 2 and order == 1:
+        _bilinear(image[0], points, result)
+    elif rank == 2 and order == 3:  # With constants, its loops are unrolled.
         _direct(image, points, three, two, result)
     elif order == 1:
         _direct(image, points, one, three, result)

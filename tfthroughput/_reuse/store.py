@@ -19,6 +19,7 @@ FORMAT = 1
 FILE_NAME = f"reuse-{FORMAT}.sqlite"
 DAMAGE_SUFFIX = "-damaged"  # A file of this name, beside a store, has it built again.
 _BUSY_S, _PAGE_BYTES, _ROW_BYTES = 20.0, 16384, 128
+_UNMAPPED_PAGES = 32  # The latest wait in the log, which is never mapped.
 _LARGEST_BYTES = 900 << 20  # SQLite refuses a row of 1 GB.
 # When this many results have not fitted and none has been found, earlier runs' results are useless.
 _REFUSALS_BEFORE_CLEARING = 128
@@ -71,8 +72,9 @@ class Store:
         )
         try:
             self._db.execute(f"PRAGMA synchronous = {'NORMAL' if is_lasting else 'OFF'}")
-            # A map reads twice as fast, but kills the process if a user cuts the file short.
-            self._db.execute(f"PRAGMA mmap_size = {0 if is_lasting else budget_bytes}")
+            if not is_lasting:  # A map is quicker, but kills the process if the file is cut short.
+                self._db.execute(f"PRAGMA mmap_size = {budget_bytes}")
+                self._db.execute(f"PRAGMA wal_autocheckpoint = {_UNMAPPED_PAGES}")
             self._db.execute("PRAGMA trusted_schema = OFF")
         except sqlite3.Error:
             self._db.close()

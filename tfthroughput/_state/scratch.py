@@ -18,6 +18,7 @@ from typing import Any
 from tfthroughput._core.stand_ins import DictStandIn
 from tfthroughput._state import large, tables, watched
 from tfthroughput._state.code import MISSING, is_heap_type, is_plain
+from tfthroughput._state.probes import are_same
 
 Path = tuple[Any, ...]  # An attribute's name, and then keys. The empty path is the whole object.
 Place = tuple[int, Path]  # The number stands for an object.
@@ -152,6 +153,7 @@ class Tracker:
         self.owners: dict[int, Any] = {}
         self._is_open, self._shared = False, frozenset[int]()
         self._adopted: set[int] = set()
+        self._objects: list[Any] = []
         self.logged: set[tuple[int, str]] = set()
         self._reads, self._written = Places(), Places()
         self._undo: dict[Place, tuple[dict[Any, Any], Any, Any]] = {}
@@ -159,7 +161,9 @@ class Tracker:
 
     def track(self, objects: list[Any]) -> bool:
         """Makes these the tracked objects. Returns whether that has changed any class."""
-        count = len(_hooked)
+        if not self._adopted and are_same(objects, self._objects):
+            return False
+        count, self._objects = len(_hooked), objects
         with paused():
             kinds = {kind for kind in set(map(type, objects)) if _may_hook(kind)}
             owners = {id(v): v for v in objects if type(v) in kinds and _has_dict(v)}
