@@ -12,6 +12,7 @@ import types
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 
 from tfthroughput._core import seeding, twister
 from tfthroughput._state import large, watched
@@ -235,6 +236,22 @@ def test_a_stream_that_is_put_aside_goes_on_where_it_was(make, draw, earlier):
     draw(generator)
     seeding.set_random_state(generator, state)
     assert found + [draw(generator) for _ in range(700)] == expected
+
+
+@pytest.mark.parametrize("kind", [np.random.PCG64, np.random.PCG64DXSM, np.random.Philox])
+def test_each_payload_draws_numbers_of_its_own_and_leaves_the_stream_alone(kind):
+    plain, generator = (np.random.Generator(kind(5)) for _ in "pg")
+    streams, draws = seeding.RandomStreams(), []
+    streams.held = [generator.bit_generator]
+    for number in range(4000):
+        assert generator.random(dtype="f") == plain.random(dtype="f")  # It keeps half of a draw.
+        streams.to_payload(number, in_iteration=True, watch=False)
+        draws.append([generator.random(dtype="f"), generator.random()])
+        streams.to_cursor()
+    draws = np.array(draws)
+    assert len(set(draws[:, 1])) == 4000
+    assert all(scipy.stats.kstest(column, "uniform").pvalue > 0.001 for column in draws.T)
+    assert abs(np.corrcoef(draws[1:, 0], draws[:-1, 0])[0, 1]) < 0.06
 
 
 def test_finding_the_layout_of_a_stream_takes_no_entropy(monkeypatch):

@@ -24,6 +24,7 @@ from tfthroughput._util.libraries import LIBRARIES, packages
 from tfthroughput._util.log import tolerating
 
 SHARED: tuple[Any, ...] = (np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
+_PCG = np.random.PCG64, np.random.PCG64DXSM  # Any 128 bits are a state of theirs.
 SELF_SEEDING = packages(lambda row: row.reseed)
 
 
@@ -93,6 +94,8 @@ def random_state(generator: Any) -> Any:
 
 def quick_state(generator: Any) -> Any:
     """Returns a state for `set_random_state` in this process, sooner than `random_state` does."""
+    if type(generator) in _PCG:
+        return generator.state
     return twister.read(generator) or random_state(generator)
 
 
@@ -127,7 +130,11 @@ def digest_of(generator: Any) -> bytes:
 
 def quick_digest(generator: Any) -> bytes:
     """Like `digest_of`, but only for comparing with its own results."""
-    return state_digest(quick_state(generator))
+    return _quick_digest_of(generator, quick_state(generator))
+
+
+def _quick_digest_of(generator: Any, state: Any) -> bytes:
+    return repr(state).encode() if type(generator) in _PCG else state_digest(state)
 
 
 def mix(*parts: object) -> int:
@@ -148,6 +155,15 @@ def reseed(generator: Any, key: int) -> None:
             reseed(generator._bit_generator, key)
     else:
         generator.state = type(generator)(key).state
+
+
+def _branch_off(generator: Any, state: Any, *key: object) -> None:
+    """Gives a generator draws that follow from its state and the key, as quickly as it can."""
+    if type(generator) in _PCG:
+        place = state["state"] | {"state": mix(*state["state"].values(), *key)}
+        generator.state = state | {"state": place, "has_uint32": 0}
+    else:
+        reseed(generator, mix(state_digest(state), *key))
 
 
 def seed_all(
@@ -225,14 +241,12 @@ class RandomStreams:
     def to_payload(self, key: object, in_iteration: bool, watch: bool) -> None:
         self.in_payload, self._entropy = True, entropy.place
         entropy.restart((self._entropy, key))
+        seeded = self.just_seeded if in_iteration else self.seeded_for_tail
         for generator in (*SHARED, *self.held):
             state = quick_state(generator)
             # What follows a call of `seed` gets the very draws that the source asked for.
-            is_seeded = id(generator) in (
-                self.just_seeded if in_iteration else self.seeded_for_tail
-            )
-            if not is_seeded:
-                reseed(generator, mix(state_digest(state), key, *epoch_keys.get(id(generator), ())))
+            if (identity := id(generator)) not in seeded:
+                _branch_off(generator, state, key, *epoch_keys.get(identity, ()))
             start = quick_digest(generator) if watch else b""
             self._aside.append((generator, state, start))
         self.seeded_for_tail.clear()
@@ -241,7 +255,7 @@ class RandomStreams:
 
     def cursor_digests(self, generators: Iterable[Any]) -> list[bytes]:
         """Returns the `quick_digest` of each generator's state outside any payload."""
-        aside = {id(generator): state_digest(state) for generator, state, _ in self._aside}
+        aside = {id(one): _quick_digest_of(one, state) for one, state, _ in self._aside}
         return [aside.get(id(generator)) or quick_digest(generator) for generator in generators]
 
     def to_cursor(self) -> None:

@@ -309,10 +309,9 @@ class Key:
             self._note(kind.__name__, repr(value))
         elif isinstance(value, np.generic) and kind is not np.void:
             self._note(value.dtype.str, value.tobytes())
-        elif id(value) in self._numbers:
-            self._note("again", self._numbers[id(value)])
+        elif (number := self._numbers.setdefault(id(value), len(self.objects))) < len(self.objects):
+            self._note("again", number)
         else:
-            self._numbers[id(value)] = len(self.objects)
             self.objects.append(value)
             self._note(kind.__qualname__)
             self._mutable(value)

@@ -25,6 +25,7 @@ Place = tuple[int, Path]  # The number stands for an object.
 
 _DICTS = (dict, collections.defaultdict)
 _HOOKS = ("__getattribute__", "__setattr__", "__delattr__")
+_address = object.__hash__  # It serves as `id` does, but does not go through the audit hook.
 _hooked: dict[type, dict[str, Any]] = {}
 _active: "Tracker | None" = None
 
@@ -136,7 +137,7 @@ class Tracker:
             the user's code computes is never scratch, since that dict is being filled.
 
     Attributes:
-        logged: The attributes, by owner, of which another read in this payload would tell nothing.
+        logged: The attributes, by `_address`, of which another read in this payload tells nothing.
     """
 
     def __init__(
@@ -193,7 +194,7 @@ class Tracker:
 
     def note_write(self, owner: int, path: Path, container: dict[Any, Any], key: Any) -> None:
         """Comes before the write."""
-        self.logged.discard((owner, path[0]))
+        self.logged.discard((_address(self.owners.get(owner)), path[0]))
         is_filled = len(path) > 1 and not self._keeps_values and self._is_users(owner)
         if (
             self.is_logging
@@ -332,16 +333,17 @@ def _hook(kind: Any) -> None:
     read, write, delete = (_unhooked(getattr(kind, name)) for name in _HOOKS)
 
     def __getattribute__(self: Any, name: str) -> Any:
-        # Each call of `id` goes through the audit hook.
-        if _active and (owner := id(self), name) not in _active.logged and owner in _active.owners:
+        tracker = _active
+        is_new = tracker and (key := (_address(self), name)) not in tracker.logged
+        if tracker and is_new and (owner := id(self)) in tracker.owners:
             if name == "__dict__":
                 if sys._getframe(1).f_code.co_name not in ("__setattr__", "__getattr__"):
-                    _active.note_read(owner, ())
+                    tracker.note_read(owner, ())
                 return read(self, name)
             if name in (attributes := read(self, "__dict__")) or not _is_method(kind, name):
-                _active.handed_out(owner, (name,), attributes, name)
-            if _active.is_logging:
-                _active.logged.add((owner, name))
+                tracker.handed_out(owner, (name,), attributes, name)
+            if tracker.is_logging:
+                tracker.logged.add(key)
         return read(self, name)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
