@@ -171,6 +171,24 @@ def test_what_a_source_has_done_before_a_removal_is_not_done_again(folder, first
     assert left_in(folder) == list(range(first))
 
 
+def test_the_advice_for_a_loop_that_removes_files_makes_it_parallel(folder):
+    with pytest.warns(ConverterWarning, match="Leave the files where they are until the epoch"):
+        assert list(Loader(marked(folder, 0), workers=2)) == list(range(COUNT))
+
+    def afterwards():
+        paths = sorted((folder / "done").glob("*.txt"))
+        for path in paths:
+            time.sleep(0.03)
+            yield read(path), os.getpid()
+        for path in paths:
+            path.unlink()
+
+    numbers, pids = zip(*Loader(afterwards(), workers=2), strict=True)
+    assert list(numbers) == list(range(COUNT))
+    assert len(set(pids)) > 1
+    assert not left_in(folder / "done")
+
+
 def test_workers_that_are_in_step_remove_files_themselves(folder):
     for number in range(COUNT, 70):
         (folder / f"{number}.txt").write_text(str(number))

@@ -328,7 +328,7 @@ def eager(number):
         mock.patch.object(attempt, "LEAST_GAIN_S", 0.0),
         mock.patch.object(attempt, "_LEAST_OWN_S", rng.choice([-1.0, 1.0])),
         mock.patch.object(site.Site, "wants_check", lambda _: False),
-        mock.patch.object(files, "_TICK_NS", 0),
+        mock.patch.object(files, "TICK_NS", 0),
     ):
         yield
 

@@ -13,10 +13,10 @@ from tfthroughput._exec.pool import WorkerPool
 from tfthroughput._exec.process import ProcessExecutor
 from tfthroughput._speculate.audit import Audit
 from tfthroughput._speculate.job import JOB_MODULES
+from tfthroughput._speculate.removals import REMOVE_LATER
 
 _BLOCKS_IN_TRANSIT = 7  # Between a worker and the training step, apart from the prefetch buffer.
 _REMOVES = "it deletes or moves `{}`, which cannot be done twice"
-_REMOVE_LATER = "Leave the files where they are until the epoch has ended."
 
 
 class Pools:
@@ -53,7 +53,7 @@ class Pools:
         """Has the workers' use of files noted. `stay_in_process` takes a reason and a remedy."""
         for pool in (self.workers, self.leaders):
             pool.files = files
-            pool.on_removal = lambda name: stay_in_process(_REMOVES.format(name), _REMOVE_LATER)
+            pool.on_removal = lambda name: stay_in_process(_REMOVES.format(name), REMOVE_LATER)
 
     def close(self) -> None:
         for pool in (self.workers, self.leaders, self.threads):

@@ -65,8 +65,8 @@ class WorkerPool:
         worker = idle or self.executor.start(job)
         worker.job, worker.activity, worker.has_begun = next(_job_numbers), None, False
         watch = Watch.START if self.files.is_unread and self.watch is Watch.NOTHING else self.watch
-        start = replace(start, watch=watch, is_trial=self.is_trial)
-        worker.send(replace(start, wrapped_at=self.files.wrapped_at))
+        wrapped_at = self.files.wrapped_at
+        worker.send(replace(start, watch=watch, is_trial=self.is_trial, wrapped_at=wrapped_at))
         return worker
 
     def allow_removal(self, name: str) -> None:

@@ -14,7 +14,7 @@ from tfthroughput._util.log import tolerating
 Stamp = tuple[int, ...]  # Empty for a file that does not exist.
 
 # A file that is written twice within one tick of its file system's clock keeps its stamp.
-_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
+TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 READ_EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
 IMPORTING = ("importlib._bootstrap", "importlib.metadata", "_frozen_importlib", "zipimport")
@@ -73,7 +73,7 @@ def just_opened(value: Any) -> Opened | None:
 def _tick_of(stamp: Stamp) -> tuple[int, int]:
     """Returns when the file last changed, and the step of its file system's clock."""
     changed_ns = stamp[-1] if os.name == "posix" else stamp[-2]
-    return changed_ns, _TICK_NS if changed_ns % 1_000_000_000 else _COARSE_TICK_NS
+    return changed_ns, TICK_NS if changed_ns % 1_000_000_000 else _COARSE_TICK_NS
 
 
 def is_settled(stamp: Stamp) -> bool:

@@ -122,7 +122,8 @@ class Key:
         if kind is read_paths.Attribute:
             return self._attribute(self.peek(term.base, scope), term.name)
         if kind is read_paths.Inherited:
-            return self._inherited(*(self.peek(part, scope) for part in term[:3]), name=term.name)
+            function, owner, receiver = (self.peek(part, scope) for part in term[:3])
+            return self._inherited(function, owner, receiver, term.name)
         if kind is read_paths.Item:
             return self._item(self.peek(term.base, scope), self.peek(term.key, scope))
         if kind is read_paths.Call:

@@ -34,6 +34,7 @@ from tfthroughput._speculate.messages import (
     StartWorkers,
     Waiting,
 )
+from tfthroughput._speculate.removals import REMOVE_LATER
 from tfthroughput._speculate.runtime import CountedIteration, Iteration, runtime
 from tfthroughput._speculate.steering import TimedEdit
 from tfthroughput._speculate.validation import CHANGES, Auditor, Validation
@@ -368,7 +369,7 @@ class Controller:
             if (claim := self.claims.pop(number, None)) and iteration.inspection:
                 if name := first_difference(claim.state, iteration.inspection.before):
                     why = f"workers cannot foresee `{name}`, and loading removes files"
-                    return Proposal(Result(number, details=why))
+                    return Proposal(Result(number, details=Refusal(why, REMOVE_LATER)))
                 self._channel.send(InStep(number))
             self._sender.read(1.0)
             if time.perf_counter() > deadline:

@@ -16,16 +16,17 @@ from typing import Any
 
 from tfthroughput._exec.channel import Channel
 from tfthroughput._exec.messages import Acts, MayRemove
+from tfthroughput._reuse.files import TICK_NS
 from tfthroughput._util import audit_events
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_user_file
 
+REMOVE_LATER = "Leave the files where they are until the epoch has ended."
 _FOLDER_ARGUMENT = {"os.remove": 1, "os.rename": 2}
 _COMMAND_ARGUMENT = {"os.system": 0, "subprocess.Popen": 1}
 _COMMANDS = {"rm", "mv", "del", "move"}
 _GO_BETWEENS = {__name__, audit_events.__name__, "os", "shutil", "subprocess"}
 _GO_BETWEENS |= {"pathlib", "pathlib._abc", "pathlib._local"}
-_TICK_S = 0.02  # A file's time may be this far behind the clock.
 
 
 def _users_call() -> list[FrameType] | None:
@@ -74,7 +75,7 @@ def watch(channel_to_ask: Callable[[], Channel | None]) -> None:
         claim = channel.claim
         for path in paths:
             is_input = (changed_at := _changed_at(path, folder)) <= channel.wrapped_at
-            if is_input or (claim and changed_at < claim.began_at - _TICK_S):
+            if is_input or (claim and changed_at < claim.began_at - TICK_NS / 1e9):
                 channel.ask(MayRemove(os.path.basename(os.fsdecode(path)), is_input, claim))
 
     def before_folder(event: str, args: tuple[Any, ...]) -> None:

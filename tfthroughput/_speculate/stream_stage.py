@@ -23,6 +23,7 @@ from tfthroughput._rewrite.text import Refusal
 from tfthroughput._speculate import audit, messages
 from tfthroughput._speculate.leader import InProcessJob, LeaderJob
 from tfthroughput._speculate.once import Computed
+from tfthroughput._speculate.removals import REMOVE_LATER
 from tfthroughput._speculate.steering import Edited, TimedEdit
 from tfthroughput._speculate.worker import WorkerJob
 from tfthroughput._state.journal import Entry
@@ -103,7 +104,7 @@ class StreamStage(Stage):
         self._late: set[int] = set()
         self._computed: dict[int, Computed] = {}
         self._replaced = 0
-        self._removal: MayRemove | None = None  # The leader's first.
+        self._removal: MayRemove | None = None  # The leader's latest.
         self._questions = collections.defaultdict[int, list[tuple[Worker, MayRemove]]](list)
         self._has_caught_up = False  # An edit that came sooner would change what has been skipped.
         self._ready: collections.deque[list[Block]] = collections.deque()
@@ -163,7 +164,8 @@ class StreamStage(Stage):
         elif isinstance(message, messages.StartWorkers):
             self._start_workers(message)
             if self._removal:  # Workers would not find the files that the leader has.
-                self._give_up_on_workers(f"loading deletes or moves `{self._removal.name}`")
+                why = f"loading deletes or moves `{self._removal.name}`"
+                self._give_up_on_workers(Refusal(why, REMOVE_LATER))
         elif isinstance(message, MayRemove):
             self._removal = message
         elif isinstance(message, messages.InStep):
@@ -347,7 +349,7 @@ class StreamStage(Stage):
             if is_recent and task.worker.activity.seeking_s > waiting.patience_s * crowding:
                 self._give_up_on_workers("workers cannot follow its loop")
 
-    def _give_up_on_workers(self, why: str) -> None:
+    def _give_up_on_workers(self, why: str | Refusal) -> None:
         """Answers for the workers, so that the leader goes serial at the first missing result."""
         if self._iterations and self._numbers:
             missing = [n for n, task in self._iterations.tasks.items() if task.result is None]

@@ -77,6 +77,8 @@ class Validation:
         found: Objection | None = Objection(_FAILS if is_hopeless else evidence, is_final=True)
         if isinstance(evidence, Evidence):
             found = self._compared(proposal, inspection, region.has_cursor)
+        elif isinstance(evidence, Refusal):
+            found = Objection(evidence.why, is_final=True, fix=evidence.fix)
         self._rejected.append(bool(found and found.why))
         return found
 

@@ -16,7 +16,7 @@ import queue
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -349,10 +349,15 @@ def view_of(root: np.ndarray, shape: Any, dtype: Any, offset: int, strides: Any)
     return view
 
 
+def _holders_of(value: Any, name: str) -> Iterator[types.ModuleType]:
+    """Yields the loaded modules that have this very object under this name."""
+    modules = (m for m in list(sys.modules.values()) if type(m) is types.ModuleType)
+    return (module for module in modules if vars(module).get(name) is value)
+
+
 def _compiled_module_of(ffi: Any) -> types.ModuleType | None:
     """Returns the extension module that cffi has made with this interface."""
-    modules = (m for m in list(sys.modules.values()) if type(m) is types.ModuleType)
-    found = (m for m in modules if vars(m).get("ffi") is ffi and "lib" in vars(m))
+    found = (module for module in _holders_of(ffi, "ffi") if "lib" in vars(module))
     return next((m for m in found if not str(vars(m).get("__file__")).endswith(".py")), None)
 
 
@@ -363,9 +368,9 @@ def _home_of(function: Any) -> types.ModuleType | None:
     """
     if getattr(function, "__module__", None) or getattr(function, "__self__", None) is not None:
         return None
-    modules = (m for m in list(sys.modules.values()) if type(m) is types.ModuleType)
-    holders = (m for m in modules if vars(m).get(function.__name__) is function)
-    return next((m for m in holders if is_library(m.__name__)), None)
+    return next(
+        (m for m in _holders_of(function, function.__name__) if is_library(m.__name__)), None
+    )
 
 
 def _shared_generator(number: int) -> Any:
