@@ -1,6 +1,7 @@
 """Stand-ins serve workers only, change no batch and no draw, and give way when they are wrong."""
 
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -151,6 +152,21 @@ def test_a_library_that_changes_later_is_noticed():
     scaled(np.ones(1)), scaled(np.ones(1))
     factor[0] = 2.0
     assert [scaled(np.ones(1))[0] for _ in range(250)][-50:] == [2.0] * 50
+
+
+@pytest.mark.usefixtures("at_once")
+def test_the_library_does_a_call_whose_warning_would_be_noticed():
+    inverse = kernel.Kernel("numpy", np.reciprocal, np.reciprocal)
+    for _ in range(3):
+        inverse(np.ones(1))
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        inverse(np.zeros(1))
+    with warnings.catch_warnings(), pytest.raises(RuntimeWarning):
+        warnings.simplefilter("error")
+        inverse(np.zeros(1))
+    with pytest.warns(RuntimeWarning) as seen:
+        inverse(np.zeros(1))
+    assert len(seen) == 1
 
 
 def test_a_damaged_photo_fails_as_it_does_in_plain_code(tmp_path):

@@ -209,7 +209,7 @@ def test_a_stack_is_rotated_as_each_of_its_planes_would_be(monkeypatch):
         if result is not None:
             expected = library(image, angle, axes, **options)
             assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
-            assert result.strides == expected.strides
+            assert (result.strides, result.base) == (expected.strides, None)
             assert result.tobytes() == expected.tobytes()
             served[options["order"], options["mode"]] += 1
 
@@ -245,6 +245,7 @@ def test_colours(name, has_numba, monkeypatch):
             assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
             assert result.tobytes() == expected.tobytes()
             assert result.flags.c_contiguous and expected.flags.c_contiguous
+            assert result.flags.owndata
             served.append(seed)
 
     check()

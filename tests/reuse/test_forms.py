@@ -224,6 +224,57 @@ def test_a_value_that_a_function_imports_is_never_out_of_date(photos, monkeypatc
             assert {module.load(photos[0]) for _ in range(6)} == {3 * knobs.gain}
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        "from os import environ; return environ.get('GAIN')",
+        "from PIL import ImageFile as files; return files.MAXBLOCK",
+        "import PIL.ImageFile; return PIL.ImageFile.MAXBLOCK",
+    ],
+)
+def test_data_that_a_function_imports_from_a_library_is_never_out_of_date(
+    photos, monkeypatch, read
+):
+    module = module_of(
+        f"def read(path): os.path.exists(path); {read}\ndef load(p): return slow(read(p))"
+    )
+    with programs.eager(0), reusing(module.load):
+        for gain in (65536, 65537):
+            monkeypatch.setenv("GAIN", str(gain))
+            monkeypatch.setattr("PIL.ImageFile.MAXBLOCK", gain)
+            assert {int(module.load(photos[0])) for _ in range(6)} == {gain}
+
+
+STRICT = {
+    "a filter": "with warnings.catch_warnings(): warnings.simplefilter('error'); read(path)",
+    "an error mode": "with np.errstate(all='raise'): read(path)",
+    "a record": "with warnings.catch_warnings(record=True) as seen: "
+    "warnings.simplefilter('always'); read(path); 1 / (len(seen) - 1)",
+}
+
+
+@pytest.mark.parametrize("name", STRICT)
+def test_work_that_warns_is_not_skipped_where_the_loader_would_notice(photos, name):
+    text = f"""
+        import warnings
+        def read(path):
+            return slow(np.zeros(int(os.path.exists(path))) / 0)
+        def load(path):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                print(read(path), end="")
+            try:
+                {STRICT[name]}
+            except (ArithmeticError, RuntimeWarning):
+                return "blank"
+            return "fine"
+    """
+    module = module_of(text)
+    with programs.eager(0), reusing(module.load) as session:
+        assert {module.load(photos[0]) for _ in range(6)} == {"blank"}
+    assert hits(session)
+
+
 def test_masks_are_decoded_from_polygons_once(photos):
     pytest.importorskip("pycocotools")
     text = """

@@ -144,6 +144,23 @@ def test_work_before_the_loop_is_reused_without_costing_the_workers(photos):
         assert loader._epochs.pipeline.status().strategy == "rewritten"
 
 
+def test_a_setting_that_the_source_changes_is_part_of_the_key(photos):
+    text = """
+        def describe(path):
+            return slow(str(np.array(Image.open(path))[0, :2, 0] / 7))
+        def batches(paths):
+            for digits in (2, 2, 2, 2, 5, 5):
+                np.set_printoptions(precision=digits)
+                for path in paths:
+                    yield describe(path)
+    """
+    with np.printoptions():
+        expected = list(module_of(text).batches(photos))
+    with np.printoptions(), Loader(module_of(text).batches(photos), reuse=True) as loader:
+        assert list(loader) == expected
+        assert status(loader).hits
+
+
 def test_a_later_loader_starts_from_the_folder(photos, tmp_path):
     for is_later in (False, True):
         with Loader(module_of(SOURCES).Indexed(photos), reuse=tmp_path / "my store") as loader:

@@ -41,13 +41,14 @@ def _converted(image: Any, loop: str, by_block: Callable[..., None]) -> np.ndarr
     )
     if pixels.view(bits).max() > image.dtype.type(1).view(bits):
         return None
-    result = np.empty_like(pixels)
+    whole = np.empty(image.shape, image.dtype)
+    result = whole.reshape(-1, 3)
     if loops := compiled("colour_loops"):
         getattr(loops, loop)(pixels.reshape(-1), result.reshape(-1))
     else:
         for start in range(0, len(pixels), _BLOCK):
             by_block(pixels[start : start + _BLOCK], result[start : start + _BLOCK])
-    return result.reshape(image.shape)
+    return whole
 
 
 def _block_to_hsv(pixels: np.ndarray, result: np.ndarray) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from tfthroughput._core import seeding
+from tfthroughput._util import strictness
 from tfthroughput._util.log import logger, tolerating
 
 StandIn = Callable[..., Any]
@@ -36,11 +37,19 @@ class Policy:
             A function must have had a share of that.
         on_use: Is told the name of a call that is replaced.
         told: The kinds of call that it has been told of.
+        recorder: What got the warnings as it began.
     """
 
     patience_s: float = PATIENCE_S
     on_use: Callable[[str], object] = lambda name: None
     told: set[object] = field(default_factory=set)
+    recorder: object = field(default_factory=strictness.recorder)
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether the source's code cannot tell if a library would have warned."""
+        is_recorded = strictness.recorder() is not self.recorder
+        return not (is_recorded or strictness.may_raise(RuntimeWarning, UserWarning))
 
 
 policy, _loading = Policy(), threading.Lock()
@@ -123,7 +132,7 @@ class Kernel:
             Kernel._all_s += seconds
             return result
         result = None
-        if self._is_trusted:
+        if self._is_trusted and policy.is_lenient:
             with tolerating("replace a library call", *self._tolerates), np.errstate(all="ignore"):
                 result = self._quick(*args, **kwargs)
         if result is None:

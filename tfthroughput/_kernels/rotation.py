@@ -51,7 +51,8 @@ def rotate(
     stack = np.moveaxis(input, axes, (0, 1))
     planes = stack.reshape(*stack.shape[:2], -1)
     matrix, offset, blank = _turn_of(library, planes[..., 0], angle, reshape, output)
-    turned = np.empty((*blank.shape, planes.shape[2]), blank.dtype)
+    result = np.empty((*blank.shape, *stack.shape[2:]), blank.dtype)
+    turned = result.reshape(*blank.shape, -1)
     is_in_range = min(planes.shape[:2]) > 1 and blank.size <= _LARGEST_PLANE
     if not (is_in_range and ndimage.are_served(input, turned) and compiled("interpolation_loops")):
         return None
@@ -70,8 +71,7 @@ def rotate(
         if (values := interpolation.rounded(values, part)) is None:
             return None
         part[...] = values.reshape(part.shape)
-    result = np.moveaxis(turned.reshape(*blank.shape, *stack.shape[2:]), (0, 1), axes)
-    return result if axes == [0, 1] else result.copy()
+    return result if axes == [0, 1] else np.moveaxis(result, (0, 1), axes).copy()
 
 
 def _coefficients(planes: np.ndarray, method: Method) -> np.ndarray:

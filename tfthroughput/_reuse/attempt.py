@@ -23,6 +23,7 @@ from tfthroughput._reuse.site import LEAST_GAIN_S, Site, gain_of
 from tfthroughput._reuse.store import Entry, Store
 from tfthroughput._reuse.values import Encoder, Unstorable, decode
 from tfthroughput._state.kinds import package_of
+from tfthroughput._util import strictness
 from tfthroughput._util.log import logger
 
 if sys.platform == "linux":
@@ -42,6 +43,8 @@ class Context:
         salt: A digest of the versions and settings that results may depend on.
         draws: Returns a value that changes whenever a shared random generator is used.
         mapped: The files that the training process may write to without a trace.
+        own_settings: Returns the library settings that the source itself may change.
+        recorder: What got the warnings as the job began.
     """
 
     program: Program
@@ -49,6 +52,13 @@ class Context:
     salt: bytes
     draws: Callable[[], object]
     mapped: files.WritableMaps
+    own_settings: Callable[[], Mapping[str, str]] = dict
+    recorder: object = None
+
+    def surroundings(self) -> bytes:
+        """Returns what the source's code has set round the steps. Most often that is nothing."""
+        found = (*strictness.rules(), *self.own_settings().items())
+        return repr(found).encode() if found else b""
 
 
 class Hit(NamedTuple):
@@ -64,7 +74,7 @@ class _Keys:
 
     def __init__(self, context: Context, site: Site, scope: Scope, end: int) -> None:
         key, scope = Key(context.program), Scope(dict(scope.variables), scope.namespace)
-        digest = context.salt + f"{site.chain.name} {site.first}".encode()
+        digest = context.salt + f"{site.chain.name} {site.first}".encode() + context.surroundings()
         self.at: dict[int, bytes] = {}
         self.inputs: list[bytes] = []
         self.objects = key.objects
@@ -118,7 +128,7 @@ def _just_opened(site: Site, scope: Scope) -> dict[str, files.Opened]:
 
 def look_up(context: Context, site: Site, scope: Scope) -> "Hit | Recording | None":
     """Returns None if the steps are to run unobserved."""
-    if site.sits_out():
+    if site.sits_out() or strictness.recorder() is not context.recorder:
         return None
     start = time.thread_time()
     opened = _just_opened(site, scope)

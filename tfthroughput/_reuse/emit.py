@@ -23,7 +23,7 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from tfthroughput._reuse import chains
+from tfthroughput._reuse import chains, read_paths
 from tfthroughput._reuse.chains import Finder, Link
 from tfthroughput._reuse.liveness import Names, bound_by, mentioned
 from tfthroughput._reuse.program import BUILTIN, Chain
@@ -184,7 +184,8 @@ class Emitter(ast.NodeTransformer):
             for node in ast.walk(module)
         ):
             reassigned = map(Name, sorted(parameters & bound))
-            self.term = Other((self._extractor(None).term(module, bound), *reassigned))
+            parts = self._extractor(None).term(module, bound), *reassigned
+            self.term = Other((*parts, *read_paths.reached_by_imports(module)))
 
     def _is_unseen(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Attribute):

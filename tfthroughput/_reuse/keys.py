@@ -16,6 +16,7 @@ import operator
 import pathlib
 import random
 import re
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -131,10 +132,11 @@ class Key:
             keywords = {name: self.peek(part, scope) for name, part in term.keywords}
             return self._call(self.peek(term.function, scope), args, keywords)
         if kind is read_paths.Import:
-            is_known = purity.is_known_module(
-                term.module
-            )  # If another is reached, nothing is stored.
-            return self._module(term.module) if is_known else self._unknown("refused")
+            if purity.is_known_module(term.module):
+                return self._module(term.module)
+            return self._unknown("refused")  # If this import is reached, nothing is stored.
+        if kind is read_paths.Imported:
+            return _data_at(term.path)
         values = [self.peek(part, scope) for part in term.parts]
         if kind is read_paths.Operation:
             if term.name in ("tuple", "slice") and all(map(_is_index, values)):
@@ -429,6 +431,16 @@ def _is_generated(kind: type, name: str) -> bool:
         is_written = inspect.unwrap(member).__code__.co_filename != "<string>" and is_users(member)
         return name in _BY_DATACLASS and not is_written
     return type(member).__name__ in ("member_descriptor", "_tuplegetter")
+
+
+def _data_at(path: tuple[str, ...]) -> Any:
+    """Returns the data that a path leads to in a library's module, or else `UNKNOWN`."""
+    value = sys.modules.get(path[0])
+    for name in path[1:]:
+        if isinstance(value, types.ModuleType):
+            value = vars(value).get(name) if is_library(value.__name__) else None
+    is_code = value is None or callable(value) or isinstance(value, types.ModuleType)
+    return UNKNOWN if is_code else value
 
 
 def _is_index(value: Any) -> bool:

@@ -5,6 +5,7 @@ the key holds one path and not the whole shuffled list.
 """
 
 import ast
+import collections
 from typing import Any, NamedTuple
 
 from tfthroughput._reuse.liveness import COMPREHENSIONS, Names, bound_by
@@ -58,6 +59,12 @@ class Inherited(NamedTuple):
 
 class Import(NamedTuple):
     module: str
+
+
+class Imported(NamedTuple):
+    """What a function reaches from a module that it imports: a package, and then attributes."""
+
+    path: tuple[str, ...]
 
 
 class Other(NamedTuple):
@@ -153,6 +160,25 @@ def imported_by(node: ast.AST) -> list[str]:
     if isinstance(node, ast.ImportFrom):
         return ["." * node.level + (node.module or "")]
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def reached_by_imports(function: ast.AST) -> list[Imported]:
+    """Returns a term for each use of a name that one of the function's own imports binds."""
+    nodes, homes = list(ast.walk(function)), collections.defaultdict[str, list[str]](list)
+    for node in nodes:
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            name = alias.asname or alias.name.partition(".")[0]
+            if isinstance(node, ast.ImportFrom):
+                homes[name].append(f"{imported_by(node)[0]}.{alias.name}")
+            else:
+                homes[name].append(alias.name if alias.asname else name)
+    uses = (
+        ast.unparse(n).split(".")
+        for n in nodes
+        if homes and isinstance(n, ast.Name | ast.Attribute)
+    )
+    paths = {(*home.split("."), *rest) for name, *rest in uses for home in homes.get(name, ())}
+    return [Imported(path) for path in sorted(paths - {path[:-1] for path in paths})]
 
 
 def is_private(name: str) -> bool:

@@ -23,6 +23,7 @@ from tfthroughput._reuse.site import Allowance, Site
 from tfthroughput._reuse.store import DAMAGE_SUFFIX, Store
 from tfthroughput._reuse.transforms import Transforms
 from tfthroughput._rewrite.text import CodeKey, patched
+from tfthroughput._util import strictness
 from tfthroughput._util.log import logger, tolerating
 
 
@@ -60,15 +61,24 @@ class Settings:
             runtime = Runtime(self, draws)
             setattr(builtins, BUILTIN, runtime)
         runtime.context.program, runtime.context.salt = self.program, self.salt
+        runtime.context.recorder, runtime.context.own_settings = strictness.recorder(), dict
         current.trace = None
         effects.listen()
         for loop in filter(None, map(library_loop, self.program.libraries)):
             loop.__code__ = patched(loop.__code__, self.patches)
 
-    def depend_on(self, changed: list[Any]) -> None:
-        """Keeps apart the results that are made while the script has changed these settings."""
-        if changed:
-            getattr(builtins, BUILTIN).context.salt = self.salt + repr(changed).encode()
+    def depend_on(self, changed: list[Any], own: Callable[[], Mapping[str, str]]) -> None:
+        """Keeps apart the results that are made under other settings.
+
+        Args:
+            changed: Those that the script has changed.
+            own: Returns those that the source may change.
+        """
+        context = getattr(builtins, BUILTIN).context
+        context.salt, context.own_settings = (
+            self.salt + (repr(changed).encode() if changed else b""),
+            own,
+        )
 
 
 class Run:

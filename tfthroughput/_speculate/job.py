@@ -237,7 +237,7 @@ class SourceJob(Job):
 
         runtime.after_iteration = seed_libraries if libraries else None
         if self.reuse:
-            self.reuse.depend_on(settings.changed(walk.libraries))
+            self.reuse.depend_on(settings.changed(walk.libraries), runtime.settings.read)
         channel.send(Ready())
         channel.forward_logs(effects.is_repeat)
         effects.repeats, effects.is_muted = self.repeats, bool(self.variant)
