@@ -210,7 +210,7 @@ SAMPLES = st.lists(
         st.sampled_from(
             [np.zeros(2, "f4"), np.ones(2, "f8"), np.ones(3, "f4"), np.float32(2), 1.5]
         ),
-        st.sampled_from([3, True, 2**63 + 1, -4, np.uint8(7), np.int64(8), "text"]),
+        st.sampled_from([3, True, 2**63 + 1, -4, np.uint8(7), np.int64(8), "text", "", "é\0"]),
     ),
     max_size=12,
 )

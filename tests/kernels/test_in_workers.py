@@ -169,6 +169,21 @@ def test_the_library_does_a_call_whose_warning_would_be_noticed():
     assert len(seen) == 1
 
 
+@pytest.mark.usefixtures("at_once")
+def test_a_stand_in_that_keeps_declining_is_seldom_asked_until_it_serves_again():
+    asked = []
+
+    def quick(x):
+        asked.append(len(x))
+        return np.sqrt(x) if len(x) > 1 else None
+
+    root = kernel.Kernel("numpy", np.sqrt, quick)
+    for size in [1] * 2000 + [2] * 100:
+        assert root(np.full(size, 4.0)).tolist() == [2.0] * size
+    assert asked.count(1) < 200
+    assert asked.count(2) > 80
+
+
 def test_a_damaged_photo_fails_as_it_does_in_plain_code(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (600, 800, 3), np.uint8)
     Image.fromarray(pixels).save(whole := tmp_path / "whole.jpg")

@@ -13,7 +13,8 @@ _NUMBERS = {kind: np.asarray(kind()).dtype for kind in (bool, int, float)}
 
 def _is_simple(value: Any, leaf: np.ndarray) -> bool:
     """Whether another value of this type, and of this shape and dtype, gives a leaf like it."""
-    kind = type(value)
+    if (kind := type(value)) is str:
+        return True
     is_known = kind is np.ndarray or isinstance(value, np.generic) or kind in _NUMBERS
     return is_known and leaf.dtype.kind in "fiub" and leaf.dtype == _NUMBERS.get(kind, leaf.dtype)
 
@@ -28,7 +29,7 @@ class Stacker:
         self._columns: list[np.ndarray] = []
         self._count = self._bytes = self._capacity = 0
         self._has_objects = False
-        # For an array, or a flat tuple of arrays and numbers, which are written without flattening.
+        # For an array, or a flat tuple of arrays, numbers and text: they need no flattening.
         self._kind: Any = None
         self._fields: list[tuple[Any, tuple[int, ...], np.dtype, np.ndarray]] = []
 

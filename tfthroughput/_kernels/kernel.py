@@ -26,6 +26,7 @@ LEAST_SIZE = 4096  # On fewer numbers, the library is as quick.
 PATIENCE_S, _LEAST_SHARE = 0.1, 0.1
 LEADERS_PATIENCE = 5  # It may run few iterations, and all wait while it loads Numba.
 _FIRST_CHECKS, _CHECK_EVERY = 2, 200
+_MOST_UNSERVED, _TRY_EVERY = 64, 17  # After so many calls in a row, only some are offered.
 
 
 @dataclass
@@ -120,16 +121,19 @@ class Kernel:
     ) -> None:
         self._package, self.library, self._quick = package, library, quick
         self._output, self._tolerates, self._compiles = output, tolerates, compiles
-        self._library_s, self._is_trusted = 0.0, True
+        self._library_s, self._is_trusted, self._unserved = 0.0, True, 0
         self._calls: collections.Counter[Any] = collections.Counter()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._unserved += 1
+        if self._unserved > _MOST_UNSERVED and self._unserved % _TRY_EVERY:
+            return self.library(*args, **kwargs)  # To ask would cost as much as a small call.
         patience_s = policy.patience_s if self._compiles else 0.0
         if Kernel._all_s < patience_s or self._library_s < patience_s * _LEAST_SHARE:
             start = time.thread_time()
             result = self.library(*args, **kwargs)
             self._library_s += (seconds := time.thread_time() - start)
-            Kernel._all_s += seconds
+            Kernel._all_s, self._unserved = Kernel._all_s + seconds, 0
             return result
         result = None
         if self._is_trusted and policy.is_lenient:
@@ -137,6 +141,7 @@ class Kernel:
                 result = self._quick(*args, **kwargs)
         if result is None:
             return self.library(*args, **kwargs)
+        self._unserved = 0
         kind = self, *map(_kind, args), *map(_kind, kwargs.values())
         count = self._calls[kind] = self._calls[kind] + 1
         if count <= _FIRST_CHECKS or count % _CHECK_EVERY == 0 or kind not in policy.told:
