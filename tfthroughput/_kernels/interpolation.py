@@ -129,9 +129,8 @@ def _picked(
     result = image
     # An inner axis is taken in the smallest pieces, so that is done while there are fewest.
     shrinks = [new < old for new, old in zip(output.shape, image.shape, strict=True)]
-    for axis in sorted(
-        range(image.ndim), key=lambda n: n - image.ndim if shrinks[n] else image.ndim - n
-    ):
+    axes = range(image.ndim)
+    for axis in [n for n in axes if shrinks[n]] + [n for n in axes[::-1] if not shrinks[n]]:
         if not np.array_equal(indices[axis], np.arange(image.shape[axis])):
             result = result.take(indices[axis], axis)
     if output.dtype != image.dtype or image.dtype.kind == "f" or image.itemsize > 4:
@@ -212,9 +211,8 @@ def warped_planes(
     for along, length in zip(places, planes.shape, strict=False):
         mode = _placed(along, length, method, dialect)
     result, loops = np.empty((places.shape[1], planes.shape[2])), compiled("interpolation_loops")
-    return (
-        result if loops.warp_planes(cube, places, method.order, mode, method.fill, result) else None
-    )
+    is_served = loops.warp_planes(cube, places, method.order, mode, method.fill, result)
+    return result if is_served else None
 
 
 def _is_near(matrix: np.ndarray, offset: np.ndarray, shape: tuple[int, ...]) -> bool:
@@ -226,12 +224,11 @@ def _mapped(
 ) -> np.ndarray:
     """Returns where an affine map takes the points of a grid, from row `start` on."""
     result, lacking = np.empty((len(shape), *shape)), 3 - len(shape)
+    project = compiled("interpolation_loops").project  # It takes three axes.
     for row, shift, along in zip(matrix, offset, result, strict=True):
         factors = (*[0.0] * lacking, *map(float, row))
         corner, cube = (*[0] * lacking, start, 0, 0)[:3], along[(None,) * lacking]
-        compiled("interpolation_loops").project(
-            factors, shift, dialect.adds_offset_last, corner, cube
-        )
+        project(factors, shift, dialect.adds_offset_last, corner, cube)
     return result
 
 

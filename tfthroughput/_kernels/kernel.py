@@ -93,7 +93,8 @@ def _contents(result: Any) -> object:
 def _kind(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.dtype, value.ndim
-    return value if isinstance(value, int | str) else type(value)
+    is_option = isinstance(value, str) or (isinstance(value, int) and 0 <= value < 8)  # No angle.
+    return value if is_option else type(value)
 
 
 class Kernel:

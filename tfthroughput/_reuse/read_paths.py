@@ -121,11 +121,11 @@ class Extractor:
 
     def _arguments_of_super(self, node: ast.expr, hidden: Names) -> tuple[Name, Name] | None:
         """Returns the class and the object, if this is a call of `super` with plain names."""
-        is_call = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super"
-        if not (isinstance(node, ast.Call) and is_call) or node.keywords or node is self._without:
+        if not isinstance(node, ast.Call) or getattr(node.func, "id", None) != "super":
             return None
         names = [getattr(part, "id", None) for part in node.args] or ["__class__", self._receiver]
-        if len(names) != 2 or not (names[0] and names[1]) or hidden & {"super", *names}:
+        is_hidden = node is self._without or hidden & {"super", *names}
+        if len(names) != 2 or not (names[0] and names[1]) or is_hidden:
             return None
         return Name(names[0]), Name(names[1])
 

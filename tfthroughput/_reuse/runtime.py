@@ -75,10 +75,9 @@ class Settings:
             own: Returns those that the source may change.
         """
         context = getattr(builtins, BUILTIN).context
-        context.salt, context.own_settings = (
-            self.salt + (repr(changed).encode() if changed else b""),
-            own,
-        )
+        context.own_settings = own
+        if changed:
+            context.salt = self.salt + repr(changed).encode()
 
 
 class Run:
