@@ -14,7 +14,8 @@ from tfthroughput._util.libraries import LIBRARIES
 from tfthroughput._util.usercode import is_library
 
 # These are there only on other systems, or in other versions.
-ELSEWHERE = ("nt", "keras.src.backend_config", "posix" if sys.platform == "win32" else "nt")
+ELSEWHERE = {"nt", "keras.src.backend_config", "posix" if sys.platform == "win32" else "nt"}
+ELSEWHERE |= {"_py_warnings"} - sys.stdlib_module_names
 KERAS_HOMES = {"keras": "keras.utils", "tf_keras": "tf_keras.utils"}
 INSTALLED = [name for name in LIBRARIES if importlib.util.find_spec(name)]
 
