@@ -2,6 +2,7 @@
 
 import itertools
 import sqlite3
+import time
 
 import h5py
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 import pytest
 
 from tests.converter.helpers import ids, load, load_all, output_of, pids, script, take, without_pids
-from tfthroughput import to_tf_dataset
+from tfthroughput import Loader, to_tf_dataset
 
 parallel = pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
 
@@ -137,3 +138,26 @@ def test_a_compiled_function_that_the_script_imports_by_name_reaches_the_workers
     assert values == ([1.0, 0.5],) * 20 and len(set(pids)) > 1
     """
     output_of(script(tmp_path, text))
+
+
+def library_draws(package, pause_s):
+    for _ in range(120):
+        time.sleep(pause_s)
+        yield library_draw(package)
+
+
+def library_draw(package):
+    if package == "cv2":
+        import cv2
+
+        return cv2.randu(np.zeros(2), 0, 1)
+    import torch
+
+    return torch.rand(2).numpy()
+
+
+@pytest.mark.parametrize("package", ["cv2", "torch"])
+def test_a_librarys_own_draws_do_not_depend_on_how_quick_the_source_is(package):
+    pytest.importorskip(package)
+    quick, slow = (take(Loader(library_draws(package, s), seed=1)) for s in (0, 0.004))
+    assert np.array_equal(quick, slow) and len(np.unique(quick)) > 230

@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 
+from tfthroughput._core import seeding
 from tfthroughput._state import settings
 from tfthroughput._util.libraries import LIBRARIES
 from tfthroughput._util.usercode import is_library
@@ -61,10 +62,15 @@ def test_a_rows_seed_fixes_the_librarys_own_stream(package):
     library = pytest.importorskip(package)
 
     def drawn(seed):
-        LIBRARIES[package].reseed(library, seed)
+        LIBRARIES[package].stream.seed(library, seed)
         return np.array(DRAWS[package](library)).tolist()
 
     assert drawn(1) == drawn(1) != drawn(2)
+    for draws in (False, True):
+        seeding.seed_libraries(lambda: 1, [package])
+        if draws:
+            DRAWS[package](library)
+        assert seeding.have_libraries_drawn([package]) == draws
 
 
 def test_a_package_installed_in_a_folder_of_the_users_is_still_a_library(tmp_path, monkeypatch):

@@ -238,6 +238,23 @@ def test_a_stream_that_is_put_aside_goes_on_where_it_was(make, draw, earlier):
     assert found + [draw(generator) for _ in range(700)] == expected
 
 
+@pytest.mark.parametrize("kind", [random.Random, np.random.RandomState])
+def test_each_payload_gets_a_twister_of_its_own_with_no_spare_draw(kind):
+    plain, generator = kind(5), kind(5)
+    normal = "gauss" if kind is random.Random else "normal"
+    streams, draws = seeding.RandomStreams(), []
+    streams.held = [generator]
+    for number in range(4000):
+        assert getattr(generator, normal)(0, 1) == getattr(plain, normal)(0, 1)
+        streams.to_payload(number, in_iteration=True, watch=False)
+        draws.append([getattr(generator, normal)(0, 1) for _ in range(3)])
+        streams.to_cursor()
+    draws = np.array(draws)
+    assert len(np.unique(draws)) == draws.size
+    assert all(scipy.stats.kstest(column, "norm").pvalue > 0.001 for column in draws.T)
+    assert abs(np.corrcoef(draws[1:, 0], draws[:-1, 0])[0, 1]) < 0.06
+
+
 @pytest.mark.parametrize("kind", [np.random.PCG64, np.random.PCG64DXSM, np.random.Philox])
 def test_each_payload_draws_numbers_of_its_own_and_leaves_the_stream_alone(kind):
     plain, generator = (np.random.Generator(kind(5)) for _ in "pg")

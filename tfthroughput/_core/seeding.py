@@ -20,12 +20,14 @@ import numpy as np
 from xxhash import xxh3_128_digest, xxh3_128_intdigest
 
 from tfthroughput._core import twister
-from tfthroughput._util.libraries import LIBRARIES, packages
+from tfthroughput._util.libraries import LIBRARIES
 from tfthroughput._util.log import tolerating
 
 SHARED: tuple[Any, ...] = (np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
 _PCG = np.random.PCG64, np.random.PCG64DXSM  # Any 128 bits are a state of theirs.
-SELF_SEEDING = packages(lambda row: row.reseed)
+_STREAMS = {package: row.stream for package, row in LIBRARIES.items() if row.stream}
+SELF_SEEDING = frozenset(_STREAMS)
+_library_seeds: dict[str, int] = {}  # What each of those was last seeded with.
 
 
 def _foreign_kind(value: Any) -> str | None:
@@ -159,7 +161,9 @@ def reseed(generator: Any, key: int) -> None:
 
 def _branch_off(generator: Any, state: Any, *key: object) -> None:
     """Gives a generator draws that follow from its state and the key, as quickly as it can."""
-    if type(generator) in _PCG:
+    if type(state) is bytes:
+        twister.fill(generator, xxh3_128_digest(state) + repr(key).encode())
+    elif type(generator) in _PCG:
         place = state["state"] | {"state": mix(*state["state"].values(), *key)}
         generator.state = state | {"state": place, "has_uint32": 0}
     else:
@@ -201,9 +205,22 @@ def seed_libraries(key: Callable[[], int], used: Iterable[str]) -> None:
     for name in sorted(SELF_SEEDING.intersection(used) & sys.modules.keys()):
         # A process's first call of imgaug's draws from NumPy's stream.
         state = quick_state(SHARED[0]) if name == "imgaug" else None
-        LIBRARIES[name].reseed(sys.modules[name], key() % (2**31 - 1))  # type: ignore[misc]
+        seed = _library_seeds[name] = key() % (2**31 - 1)
+        _STREAMS[name].seed(sys.modules[name], seed)
         if state:
             set_random_state(SHARED[0], state)
+
+
+def have_libraries_drawn(used: Iterable[str]) -> bool:
+    """Whether any of their streams has moved since `seed_libraries`, which must be called next."""
+    with tolerating("try a library's random stream", Exception):
+        for stream, name in {_STREAMS[n]: n for n in _library_seeds.keys() & used}.items():
+            found = stream.draw(library := sys.modules[name])
+            stream.seed(library, _library_seeds[name])
+            if found != stream.draw(library):
+                return True
+        return False
+    return True
 
 
 class _Entropy:

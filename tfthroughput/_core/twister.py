@@ -5,6 +5,7 @@ Each iteration puts the random streams aside and back, and NumPy's own methods t
 
 import ctypes
 import functools
+import hashlib
 import random
 import struct
 import sys
@@ -15,6 +16,7 @@ import numpy as np
 from tfthroughput._util.log import logger
 
 _BYTES = 4 * 625  # The words, and the place among them.
+_ALL_USED = struct.pack("i", 624)
 _NUMBER = struct.Struct("d")
 _SPARE = struct.Struct("id")  # Whether a `RandomState` keeps a normal draw, and that draw.
 
@@ -74,6 +76,16 @@ def read(generator: Any) -> bytes | None:
         return b"".join(views)  # type: ignore[arg-type]
     spare = getattr(generator, "gauss_next", None)
     return bytes(views[0]) if spare is None else bytes(views[0]) + _NUMBER.pack(spare)
+
+
+def fill(generator: Any, seed: bytes) -> None:
+    """Seeds a generator that `read` knows, in a fifth of the time that its own `seed` takes."""
+    words = hashlib.shake_128(seed).digest(_BYTES - len(_ALL_USED))
+    if type(generator) is random.Random:
+        write(generator, _ALL_USED + words)
+    else:
+        has_spare = type(generator) is np.random.RandomState
+        write(generator, words + _ALL_USED + bytes(_SPARE.size * has_spare))
 
 
 def write(generator: Any, state: bytes) -> None:

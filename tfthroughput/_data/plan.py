@@ -9,6 +9,7 @@ from types import CodeType
 from tfthroughput._data.serial_reason import codes_of, located
 from tfthroughput._rewrite.build import Compiler, Rewrite, rewrite
 from tfthroughput._rewrite.text import USE_MAP_FN, Refusal, Text
+from tfthroughput._speculate.chunks import allowing_chunks
 from tfthroughput._state.kinds import package_of
 from tfthroughput._state.source import Source
 from tfthroughput._state.walk import Walk
@@ -109,4 +110,4 @@ def choose(
         return serial_plan(Refusal(why, f"Simplify the loop, or {USE_MAP_FN}"), source), None
     split = replace(split, lasting_attributes=split.lasting_attributes | source.hook_names)
     strategy = "indexed" if source.kind == "indexed" else "rewritten"
-    return Plan(strategy, _REASONS[strategy], split.listing), split
+    return Plan(strategy, _REASONS[strategy], split.listing), allowing_chunks(split)

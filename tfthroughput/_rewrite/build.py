@@ -43,6 +43,7 @@ class Rewrite:
         lasting_attributes: Attributes that are not scratch, such as those that the cursor sets.
         memos: The names of hand-written memos.
         listing: (role, file, line, text) for the lines of the split functions.
+        allows_chunks: Whether one task may hold several iterations.
     """
 
     host: CodeKey
@@ -55,6 +56,7 @@ class Rewrite:
     expects_scratch: bool
     lasting_attributes: frozenset[str]
     memos: frozenset[str]
+    allows_chunks: bool = False
 
 
 @dataclass

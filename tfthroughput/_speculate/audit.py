@@ -156,6 +156,11 @@ class Audit:
         self._unexplained: list[str] = []
         self._last_worker: Any = None
 
+    @property
+    def is_near(self) -> bool:
+        """Whether the next result will be due."""
+        return self._left <= 0
+
     def is_due(self) -> bool:
         """Counts a result, and tells whether the next that can be is to be audited."""
         self._left -= 1

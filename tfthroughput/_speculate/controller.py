@@ -19,6 +19,7 @@ from tfthroughput._exec.messages import Claim, Result
 from tfthroughput._exec.sender import ElementSender
 from tfthroughput._exec.serialization import unpack
 from tfthroughput._rewrite.build import Rewrite
+from tfthroughput._rewrite.emit import Region
 from tfthroughput._rewrite.text import USE_MAP_FN, Refusal
 from tfthroughput._speculate.inspection import Inspection, walks_for
 from tfthroughput._speculate.job import side_effects
@@ -68,17 +69,23 @@ class Mode(enum.Enum):
 
 @dataclass
 class Forwarded:
-    """Stands for an element that stays in the segment where a worker put it."""
+    """Stands for an element that stays in the segment where a worker put it.
+
+    Attributes:
+        number: That of the worker's task.
+        is_last: Whether it is the last of that task's elements.
+    """
 
     number: int
+    is_last: bool
 
 
 class _Skipped(CountedIteration):
-    """An iteration whose element is not wanted."""
+    """An iteration whose element is not wanted, or has come with an earlier one's."""
 
-    def __enter__(self) -> Iteration:
-        self.results = dict.fromkeys(self.region.outputs)
-        return super().__enter__()
+    def __init__(self, number: int, region: Region, element: Forwarded | None = None) -> None:
+        super().__init__(number, region)
+        self.results = dict.fromkeys(region.outputs, element)
 
 
 class _LeaderIteration(CountedIteration):
@@ -148,9 +155,12 @@ class Controller:
         self._apply_edits, self._modules = apply_edits, set(sys.modules)
         self._edits, self._accepted_in_a_row = edits, 0
         self._may_go_light = False
+        self._task = self._accepted = range(0)  # The latest task's iterations; those that it gave.
 
     def next_iteration(self, index: int) -> Iteration:
         number, self._count = self._count, self._count + 1
+        if number in self._accepted:
+            return _Skipped(number, self.regions[index], self._forwarded(number))
         if self._edits:
             self._apply_edits(number)
         if not runtime.is_seeding:
@@ -160,6 +170,9 @@ class Controller:
         if self._is_jumping and is_unwanted and not self._sets_up(number):
             return _Skipped(number, self.regions[index])
         return _LeaderIteration(self, number, index)
+
+    def _forwarded(self, number: int) -> Forwarded:
+        return Forwarded(self._accepted[0], is_last=number == self._accepted[-1])
 
     def _sets_up(self, number: int) -> bool:
         """Whether to run the first iteration on the way to a later one, for what it opens."""
@@ -250,15 +263,17 @@ class Controller:
         iteration.inspection = inspection
         runtime.streams.held = inspection.walk.random_generators if inspection else []
         is_audited = False
-        if self._mode is Mode.PARALLEL:
+        if self._mode is Mode.PARALLEL and iteration.number not in self._task:
             proposal = self._wait_for(iteration)
             if self._apply_edits(iteration.number):  # They came while it waited.
                 self.proposals[iteration.number] = proposal
                 return self.open(iteration, variables, namespace)
+            self._task = range(iteration.number, iteration.number + proposal.count)
             iteration.accepted = self._validated(iteration, proposal)
             self._consider_jumping(iteration)
             if iteration.accepted and inspection and self.auditor.begin(proposal, inspection):
                 iteration.accepted, is_audited = None, True
+        runtime.is_watching &= iteration.accepted is None
         if iteration.accepted is None:
             if inspection:
                 inspection.seed(iteration.number)
@@ -271,7 +286,8 @@ class Controller:
         self._waited_s = self._channel.waited_s
 
     def _consider_workers(self, iteration: _LeaderIteration, variables: dict[str, Any]) -> None:
-        verdict = "workers" if self._limits.is_proven else self._warm_up.verdict()
+        at_once = self._sender.most if self._rewrite.allows_chunks else 1
+        verdict = "workers" if self._limits.is_proven else self._warm_up.verdict(at_once)
         if verdict == "light" and not runtime.streams.has_drawn:
             return self._go_light()  # With no draws to keep apart, seeding only costs time.
         if verdict in _NOT_WORTH_IT:
@@ -423,7 +439,8 @@ class Controller:
         elif verdict != "workers" and not self._has_jumped:
             self._go_serial(iteration, *_NOT_WORTH_IT[verdict])
         if evidence.is_element and region.yielded:
-            iteration.results = {region.yielded: Forwarded(iteration.number)}
+            self._accepted = self._task[: evidence.count]
+            iteration.results = {region.yielded: self._forwarded(iteration.number)}
             return
         memory = self._channel.memory(proposal.address)
         iteration.results = unpack(proposal.result.value, memory, resolve=inspection.resolve)

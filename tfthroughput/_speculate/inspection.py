@@ -66,8 +66,9 @@ class Inspection:
     def seed(self, number: int) -> None:
         """Readies the streams for running the payload here."""
         runtime.streams.held = self.walk.random_generators
-        seeding.seed_libraries(
-            lambda: seeding.mix(seeding.shared_digest(), number), self.walk.libraries
+        runtime.seed_libraries(
+            lambda: seeding.mix(self.before.get(STREAMS) or seeding.shared_digest(), number),
+            self.walk.libraries,
         )
 
     def begin_payload(self) -> None:

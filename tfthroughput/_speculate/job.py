@@ -233,9 +233,11 @@ class SourceJob(Job):
         seeding.seed_all(self.key, stale, libraries, self.held_key)
 
         def seed_libraries(number: int) -> None:
-            seeding.seed_libraries(lambda: seeding.mix(self.key, number), libraries)
+            runtime.seed_libraries(lambda: seeding.mix(self.key, number))
 
-        runtime.after_iteration = seed_libraries if libraries else None
+        runtime.libraries = libraries
+        has_cursor = not (self.rewrite and self.rewrite.allows_chunks)
+        runtime.after_iteration = seed_libraries if libraries and has_cursor else None
         if self.reuse:
             self.reuse.depend_on(settings.changed(walk.libraries), runtime.settings.read)
         channel.send(Ready())

@@ -91,6 +91,8 @@ class _Stream:
                     channel.send(Progress())
                 sender.read_all()
             elif isinstance(element, Forwarded):
+                if not element.is_last:
+                    continue
                 sender.answer(Chunk(position, element.number))
             elif not sender.put(element, position) and not self.pending:
                 continue  # It waits for others: the rest is done once for their block.

@@ -49,13 +49,14 @@ class Evidence:
         after: The same, as it ended.
         reads: The items of long containers that it read, with their fingerprints.
         jump: Whether it ended in `break` or `continue`.
-        is_element: Whether the value is a finished element, rather than variables.
+        is_element: Whether the value is the blocks of finished elements, rather than variables.
         accesses: The attributes that it read, and the scratch ones that it set, if tracked.
         seconds: The time that the payload took.
         has_acted: Whether its process has acted on the world, so that it may not be done again.
         memo_entries: The entries of hand-written memos that it used.
         memo_values: A pickle of the values of those that it added.
         settings: The library settings that the source may change, as it ended.
+        count: The iterations that it stands for.
     """
 
     before: dict[str, bytes]
@@ -70,6 +71,7 @@ class Evidence:
     memo_entries: list[Used]
     memo_values: bytes | None
     settings: dict[str, str]
+    count: int
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Proposal:
         workers: How many workers there are.
         audit: The number of the audit that is due, if one is.
         noise: The fields that the audit is to ignore.
+        count: The iterations that the task was for.
     """
 
     result: Result
@@ -88,6 +91,7 @@ class Proposal:
     workers: int = 0
     audit: int | None = None
     noise: frozenset[str] = frozenset()
+    count: int = 1
 
 
 @dataclass(frozen=True)

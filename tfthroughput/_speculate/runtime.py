@@ -6,12 +6,12 @@ import io
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import numpy as np
 
-from tfthroughput._core.seeding import RandomStreams
+from tfthroughput._core import seeding
 from tfthroughput._exec.channel import Stopped
 from tfthroughput._rewrite.emit import Region
 from tfthroughput._speculate.once import Lines
@@ -132,6 +132,8 @@ class Runtime:
         pins: Above 0 while the cursor needs a call's result, so that all of that call is cursor.
         is_seeding: Whether payloads get random streams of their own.
         is_top: Whether what the split function yields goes straight to the consumer.
+        is_watching: Whether to find out if the source draws random numbers.
+        libraries: Those of the source's libraries that have random streams of their own.
         after_iteration: Sets the streams that cannot be put aside, alike in every process.
         tracker: Logs the use of attributes, if scratch state is being told from lasting state.
         freeze: In a worker, makes large arrays read-only for a payload, or writable again.
@@ -148,6 +150,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.after_iteration: Callable[[int], None] | None = None
+        self.libraries = frozenset[str]()
         self.of_process: dict[str, Slot] = {}
         self.settings = OwnSettings()
         self.reset()
@@ -161,7 +164,7 @@ class Runtime:
             next_iteration is not None,
         )
         self.pins, self.is_top, self.is_watching = 0, False, False
-        self.streams, self.cursor = RandomStreams(), _Cursor()
+        self.streams, self.cursor = seeding.RandomStreams(), _Cursor()
         self.current: CountedIteration | None = None
         self._is_stepping = self._is_in_step = False
         self.freeze: Callable[[bool], None] | None = None
@@ -176,6 +179,11 @@ class Runtime:
         if self.next_iteration is None or self.pins or self.current:
             return Iteration()
         return self.next_iteration(region)
+
+    def seed_libraries(self, key: Callable[[], int], others: Set[str] = frozenset()) -> None:
+        used = self.libraries | others
+        self.streams.has_drawn |= self.is_watching and seeding.have_libraries_drawn(used)
+        seeding.seed_libraries(key, used)
 
     def is_in_cursor(self) -> bool:
         """Whether the code that is running now is run by every process."""

@@ -20,7 +20,7 @@ from tfthroughput._exec.pool import WorkerPool
 from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
 from tfthroughput._exec.sender import Chunk
 from tfthroughput._rewrite.text import Refusal
-from tfthroughput._speculate import audit, messages
+from tfthroughput._speculate import audit, chunks, messages
 from tfthroughput._speculate.leader import InProcessJob, LeaderJob
 from tfthroughput._speculate.once import Computed
 from tfthroughput._speculate.removals import REMOVE_LATER
@@ -103,7 +103,7 @@ class StreamStage(Stage):
         self._untimed: list[TimedEdit] = []
         self._late: set[int] = set()
         self._computed: dict[int, Computed] = {}
-        self._replaced = 0
+        self._replaced, self._chunk_size = 0, 1
         self._removal: MayRemove | None = None  # The leader's latest.
         self._questions = collections.defaultdict[int, list[tuple[Worker, MayRemove]]](list)
         self._has_caught_up = False  # An edit that came sooner would change what has been skipped.
@@ -143,10 +143,19 @@ class StreamStage(Stage):
             for iterations in others if self._numbers else ():
                 iterations.shrink()
                 while self._numbers and iterations.has_room():
-                    number, self._numbers = self._numbers[0], self._numbers[1:]
-                    iterations.submit(number)
+                    self._submit(iterations, self._numbers)
             if not self._leader.wait(0.0 if self._ready else left_s, *others) and self._ready:
                 return
+
+    def _submit(self, iterations: Scheduler, numbers: range) -> None:
+        """Submits the next task. No chunk may hold an audit, an edit or an unwanted element."""
+        count = 1
+        if self._chunk_size > 1 and not (self._audit.is_near or self._untimed):
+            edits = [edit.iteration or 0 for edit in list(self._status.edits.values())]
+            if numbers[0] >= max([self._job.limits.skip, *edits]):
+                count = min(self._chunk_size, self._status.block_count())
+        self._numbers = numbers[count:]
+        iterations.submit(numbers[0], lambda _: count)
 
     def _extra_room(self) -> int:
         """The small results of many workers come in bursts, which the leader passes on at once."""
@@ -206,7 +215,7 @@ class StreamStage(Stage):
             self._last = result
             return
         if chunk.forwarded is not None and self._iterations:
-            blocks = [self._iterations.take(chunk.forwarded)]
+            blocks = self._iterations.take(chunk.forwarded)
         self._ready.append(blocks)
         self._received, self._has_caught_up = chunk.position, True
 
@@ -314,14 +323,7 @@ class StreamStage(Stage):
         iterations = self._iterations
         assert iterations
         if isinstance(message, Result):
-            due = self._audit.count if self._audit.is_due() else None
-            if getattr(message.details, "is_element", False) and due is None:
-                message = replace(message, value=None)  # It stays here.
-            address, count = (
-                address_of(iterations.tasks[message.number].segment),
-                len(iterations.load),
-            )
-            self._tell_leader(messages.Proposal(message, address, count, due, self._audit.noise))
+            self._propose(message, iterations)
             self._go_ahead(message.number)  # A thread that it has left running may be waiting.
         elif isinstance(message, MayRemove) and (claim := message.claim):
             self._questions[claim.number].append((worker, message))
@@ -333,6 +335,18 @@ class StreamStage(Stage):
             self._replaced += 1
             if self._replaced > 2 * len(iterations.load) + 2 + self._received // 4:
                 self._give_up_on_workers(message.why)
+
+    def _propose(self, result: Result, iterations: Scheduler) -> None:
+        job, task = self._job, iterations.tasks[result.number]
+        assert isinstance(job, LeaderJob) and job.rewrite and task.work
+        if job.rewrite.allows_chunks and job.limits.share[1] == 1:
+            self._chunk_size = chunks.size_after(result)
+        count, workers = task.work(None), len(iterations.load)
+        due = self._audit.count if self._audit.is_due() and count == 1 else None
+        if getattr(result.details, "is_element", False) and due is None:
+            result = replace(result, value=None)  # It stays here.
+        address, noise = address_of(task.segment), self._audit.noise
+        self._tell_leader(messages.Proposal(result, address, workers, due, noise, count))
 
     def _go_ahead(self, number: int) -> None:
         for worker, question in self._questions.pop(number, ()):

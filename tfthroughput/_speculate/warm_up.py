@@ -8,11 +8,13 @@ from typing import Any, Literal
 
 from tfthroughput._core.shared_memory import aligned
 from tfthroughput._exec.activity_sampler import queued_s
+from tfthroughput._speculate import chunks
 
 CHECKED_ITERATIONS, LIGHT_ITERATIONS = 3, 32
 _PLAINLY_SLOW_S = 0.015
 _REVIEW_S, _FEWEST_REVIEWED = 0.3, 12
 _HANDOVER_S = 0.0004  # What a worker's iteration costs the leader, apart from the checks.
+_IN_CHUNK_S = 0.0001  # What an iteration costs all processes, however many share its task.
 
 Verdict = Literal["wait", "workers", "light", "checks cost too much", "mostly in order"]
 
@@ -80,7 +82,8 @@ class WarmUp:
     def cpu_share(self) -> float | None:
         return self.cpu_s / self.payload_s if self.payload_s else None
 
-    def verdict(self) -> Verdict:
+    def verdict(self, most_at_once: int = 1) -> Verdict:
+        """Tells whether workers would pay, if a task may hold up to that many iterations."""
         mean_s, is_sure = self.payload_s / max(1, self.count - 1), self.count >= LIGHT_ITERATIONS
         if self.count > 2:  # The longest may have been a wait for a core.
             mean_s = min(mean_s, 2 * (self.payload_s - self._longest_s) / (self.count - 2))
@@ -90,7 +93,8 @@ class WarmUp:
             return "wait"
         if mean_s < 5 * _HANDOVER_S and self.count < LIGHT_ITERATIONS // 2:
             return "wait"  # One cold iteration can make a trivial source look worth handing out.
-        if mean_s < 1.5 * self.check_s + _HANDOVER_S:
+        at_once = min(most_at_once, chunks.size_for(mean_s, self.result_bytes))
+        if mean_s < max(_IN_CHUNK_S, (1.5 * self.check_s + _HANDOVER_S) / at_once):
             if not is_sure:
                 return "wait"
             return "checks cost too much" if mean_s > 10 * _HANDOVER_S else "light"

@@ -13,6 +13,7 @@ from tfthroughput._exec.channel import Channel, Stopped
 from tfthroughput._exec.errors import summary_of
 from tfthroughput._exec.messages import Began, Claim, Replace, Result, Task
 from tfthroughput._exec.serialization import pack
+from tfthroughput._speculate import chunks
 from tfthroughput._speculate.inspection import Inspection, iteration_fields, walks_for
 from tfthroughput._speculate.job import SourceJob, side_effects
 from tfthroughput._speculate.messages import Evidence, Waiting
@@ -23,7 +24,7 @@ from tfthroughput._speculate.warm_up import clocks
 from tfthroughput._state import journal, large
 from tfthroughput._state.scratch import Accesses, Tracker
 from tfthroughput._state.walk import Uncheckable
-from tfthroughput._util.log import logger
+from tfthroughput._util.log import logger, tolerating
 
 _SLOW_S = 0.03
 _WRITES = "loading writes to a large array, which later batches may use"
@@ -31,7 +32,7 @@ _WRITES = "loading writes to a large array, which later batches may use"
 
 @dataclass(frozen=True)
 class WorkerJob(SourceJob):
-    """Each task is a loop iteration, by number.
+    """Each task is a loop iteration, by number. Its work, if any, is how many to do from there.
 
     Attributes:
         imports: Modules that the payload needs.
@@ -51,15 +52,25 @@ class WorkerJob(SourceJob):
 
 
 class _OwnIteration(CountedIteration):
+    """The iteration of a task. For a chunk it is entered again for each of the others."""
+
     looks = True
+    _inspection: Inspection
 
     def __init__(self, worker: "_Worker", task: Task, index: int) -> None:
         super().__init__(task.number, worker.rewrite.regions[index])
         self._worker, self._task, self._walks = worker, task, worker.walks[index]
         self._guards = contextlib.ExitStack()
         self._result, self._has_frozen = Result(task.number), False
+        self._numbers = range(task.number, task.number + (task.work or 1))
+        self._chunk = chunks.Elements() if len(self._numbers) > 1 else None
+        self._goes_on = False
 
     def open(self, variables: dict[str, Any], namespace: dict[str, Any]) -> bool:
+        if self._goes_on:
+            self._inspection.seed(self.number)
+            runtime.full, self._goes_on = True, False
+            return True
         if self._task.is_retry:
             self._worker.channel.send(Began())
         assert large.digests
@@ -81,6 +92,21 @@ class _OwnIteration(CountedIteration):
         return True
 
     def close(self, variables: dict[str, Any]) -> None:
+        if self._chunk:
+            with tolerating("send an element from a worker", Exception):  # The leader will tell.
+                self._chunk.add(variables[self.region.yielded or ""])
+                self._goes_on = self.number + 1 in self._numbers and not self.swallowed
+                if not self._goes_on:
+                    self._conclude(variables)
+        else:
+            self._conclude(variables)
+
+    def cut_short(self) -> None:
+        """Answers with what there is, since the source has ended."""
+        self._conclude({})
+        self._answer(None)
+
+    def _conclude(self, variables: dict[str, Any]) -> None:
         seconds = self._worker.now() - self._started
         self._worker.is_slow = seconds > _SLOW_S
         self._guards.close()
@@ -92,10 +118,12 @@ class _OwnIteration(CountedIteration):
             after, reads = inspection.after(variables), inspection.reads()
             memory = self._worker.channel.memory(self._task.address)
             is_element = runtime.is_top and region.yielded in variables and self.jump is None
-            if self._worker.is_replay:
+            if self._chunk:
+                value, is_element = pack(self._chunk.blocks(), memory), True
+            elif self._worker.is_replay:
                 value = pack(iteration_fields(region, variables, is_element), memory)
             elif is_element and region.yielded:
-                value = pack(Block.of(variables[region.yielded]), memory)
+                value = pack([Block.of(variables[region.yielded])], memory)
             else:
                 outputs = {name: variables[name] for name in region.outputs if name in variables}
                 value = pack(outputs, memory, inspection.refer_past_memos())
@@ -104,7 +132,7 @@ class _OwnIteration(CountedIteration):
             added = entries and inspection.memo_log.pickled(inspection.refer)
         except Exception as error:  # Pickling runs the user's code.
             why = f"what is loaded cannot be sent from a worker ({error})"
-            self._result = Result(self.number, details=why)
+            self._result = Result(self._task.number, details=why)
         else:
             evidence = Evidence(
                 inspection.before,
@@ -119,16 +147,22 @@ class _OwnIteration(CountedIteration):
                 entries or [],
                 added or None,
                 runtime.settings.read(),
+                self._numbers.index(self.number) + 1,
             )
-            self._result = Result(self.number, value, evidence)
+            self._result = Result(self._task.number, value, evidence)
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        super().__exit__(kind, error, trace)
+        self._worker.unfinished = self if self._goes_on else None
+        if not self._goes_on:
+            self._answer(error)
+
+    def _answer(self, error: BaseException | None) -> None:
         self._guards.close()
         if runtime.tracker:
             runtime.tracker.end()
         if self._has_frozen and is_refused_write(self.swallowed or error):
-            self._result = Result(self.number, details=_WRITES)
-        super().__exit__(kind, error, trace)
+            self._result = Result(self._task.number, details=_WRITES)
         self._worker.payload_error = error
         self._worker.answer(self._result)
 
@@ -139,6 +173,7 @@ class _Worker:
         self.channel, self.rewrite, self._job = channel, job.rewrite, job
         self.walks = walks_for(job.rewrite)
         self.payload_error: BaseException | None = None
+        self.unfinished: _OwnIteration | None = None
         self._tasks: collections.deque[Task] = collections.deque()
         self._lines = WorkerLines(() if job.variant else job.computed, self._wait_for_leader)
         self._edits: PendingEdits | None = None
@@ -164,6 +199,8 @@ class _Worker:
             self.channel.seeking_since = time.perf_counter()
             for _ in self._job.elements(loaded):
                 pass
+            if self.unfinished:
+                self.unfinished.cut_short()
         except Stopped:
             raise
         except BaseException as error:  # The leader meets it too, if it is the source's own.
@@ -214,6 +251,9 @@ class _Worker:
 
     def _next_iteration(self, index: int) -> Iteration:
         number, self._count = self._count, self._count + 1
+        if self.unfinished:
+            self.unfinished.number = number
+            return self.unfinished
         self.channel.seeking_since = None
         task = self._next_task()
         if self._edits and self._edits.waiting:

@@ -5,11 +5,12 @@ other is read like the user's own code. The row for `builtins` speaks for the st
 """
 
 import enum
-import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tfthroughput._util import library_settings as helpers
 
@@ -37,6 +38,13 @@ class Setting(NamedTuple):
 
     def set_by(self, names: str) -> "Setting":
         return self._replace(setters=names)
+
+
+class Stream(NamedTuple):
+    """A random stream that a library keeps to itself. Both functions get its package."""
+
+    seed: Callable[[Any, int], object]
+    draw: Callable[[Any], object]
 
 
 def _attribute(module: str, name: str) -> Setting:
@@ -70,7 +78,7 @@ class Library:
         unseen_calls: Calls that open files from C, and that cannot be wrapped.
         settings: Those that workers must be sent, beyond the modules' public attributes.
         registries: Dicts to which a script adds functions of its own, as (module, attributes).
-        reseed: Seeds the random stream that it keeps to itself, given its package and a number.
+        stream: Its own random stream.
         has_public_settings: Whether a script may set the public attributes of its modules.
         is_framework: Whether its layers, variables and sessions must stay in their process.
         is_inert: Whether its objects hold nothing that a batch can depend on.
@@ -86,17 +94,17 @@ class Library:
     unseen_calls: str = ""
     settings: tuple[Setting, ...] = ()
     registries: tuple[tuple[str, str], ...] = ()
-    reseed: Callable[[Any, int], object] | None = None
+    stream: Stream | None = None
     has_public_settings: bool = True
     is_framework: bool = False
     is_inert: bool = False
     copies_generators: bool = False
 
 
-def _seed_torch(package: Any, number: int) -> None:
-    importlib.import_module("torch").default_generator.manual_seed(number)
-
-
+_OF_TORCH = Stream(
+    lambda _, number: sys.modules["torch"].default_generator.manual_seed(number),
+    lambda _: sys.modules["torch"].randint(1 << 62, (), device="cpu").item(),
+)
 _BY_PYTHON = Opens.THROUGH_PYTHON
 _PATHS = "basename commonpath dirname isabs join normcase normpath split splitext"
 _FILE_TESTS = "exists getsize isdir isfile"
@@ -171,7 +179,10 @@ LIBRARIES: dict[str, Library] = {
         readers={"cv2": "imread imreadmulti imreadanimation imreadWithMetadata imcount"},
         unseen_calls="CascadeClassifier FileStorage dnn haveImageReader",
         settings=(_calls("cv2", "useOptimized", "setUseOptimized"),),
-        reseed=lambda cv2, number: cv2.setRNGSeed(number),
+        stream=Stream(
+            lambda cv2, number: cv2.setRNGSeed(number),
+            lambda cv2: cv2.randu(np.zeros(1), 0, 1).item(),
+        ),
     ),
     "datasets": Library(copies_generators=True),
     "h5py": Library(
@@ -181,7 +192,13 @@ LIBRARIES: dict[str, Library] = {
         settings=(Setting("h5py", "filters", helpers.hdf5_plugins, helpers.import_all),),
     ),
     "imageio": Library(pure_modules="imageio"),
-    "imgaug": Library(opens=_BY_PYTHON, reseed=lambda imgaug, number: imgaug.seed(number)),
+    "imgaug": Library(
+        opens=_BY_PYTHON,
+        stream=Stream(
+            lambda imgaug, number: imgaug.seed(number),
+            lambda imgaug: imgaug.random.get_global_rng().uniform(),
+        ),
+    ),
     "jax": Library(
         opens=_BY_PYTHON,
         settings=(
@@ -304,7 +321,9 @@ LIBRARIES: dict[str, Library] = {
             f"{_TENSORFLOW}.lib.io.file_io": "FileIO.__init__",
             "tensorflow": "data.TFRecordDataset.__init__ data.TextLineDataset.__init__",
         },
-        reseed=lambda tf, number: tf.random.set_seed(number),
+        stream=Stream(
+            lambda tf, number: tf.random.set_seed(number), lambda tf: tf.compat.v1.get_seed(None)
+        ),
         has_public_settings=False,
         is_framework=True,
     ),
@@ -323,14 +342,14 @@ LIBRARIES: dict[str, Library] = {
             _calls("torch", "get_default_dtype", "set_default_dtype"),
             _calls("torch", "is_grad_enabled", "set_grad_enabled", is_per_thread=True),
         ),
-        reseed=_seed_torch,
+        stream=_OF_TORCH,
         has_public_settings=False,
         is_framework=True,
     ),
-    "torchaudio": Library(reseed=_seed_torch),
+    "torchaudio": Library(stream=_OF_TORCH),
     "torchvision": Library(
         settings=(_calls("torchvision", "get_image_backend", "set_image_backend"),),
-        reseed=_seed_torch,
+        stream=_OF_TORCH,
     ),
     "tqdm": Library(opens=_BY_PYTHON, is_inert=True),
     "yaml": Library(
