@@ -17,6 +17,7 @@ import scipy.stats
 from tfthroughput._core import seeding, twister
 from tfthroughput._state import large, watched
 from tfthroughput._state.live_walk import LiveWalk, LiveWalks
+from tfthroughput._state.walk import Walk
 
 TOTAL = 0
 TABLE = {"a": [1]}
@@ -274,3 +275,11 @@ def test_each_payload_draws_numbers_of_its_own_and_leaves_the_stream_alone(kind)
 def test_finding_the_layout_of_a_stream_takes_no_entropy(monkeypatch):
     monkeypatch.setattr(np.random.bit_generator, "randbits", pytest.fail)
     assert twister.spare_offset.__wrapped__()
+
+
+def test_a_look_at_a_partials_attributes_does_not_change_it():
+    step = functools.partial(max, 3)
+    before = Walk({"": step}).digest
+    assert vars(step) == {} and Walk({"": step}).digest == before
+    step.calls = 1
+    assert Walk({"": step}).digest != before

@@ -267,7 +267,9 @@ def test_pillow(monkeypatch):
         size = [max(1, int(n * pick(rng, [1, 0.5, 2, *rng.uniform(0, 2, 4)]))) for n in image.size]
         resample = pick(rng, [None, Image.BILINEAR, Image.BICUBIC, 2, 3, Image.LANCZOS])
         if (result := pillow.resize(Image, image, size, resample)) is not None:
-            assert result == image.resize(size, resample)
+            expected = image.resize(size, resample)
+            assert result == expected and not result.readonly
+            assert result.tobytes("raw", "RGBX") == expected.tobytes("raw", "RGBX")
             served.append(seed)
 
     check()

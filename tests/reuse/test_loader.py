@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -266,3 +268,44 @@ def test_an_image_that_stays_open_across_a_yield(photos):
     batches, hits = epochs(reuse=True)
     assert batches == epochs(reuse=False)[0]
     assert hits >= len(photos)
+
+
+LETTERED = """
+from PIL import ImageDraw, ImageFont
+
+def letters(font, size):
+    image = Image.new("L", (48, 48))
+    ImageDraw.Draw(image).text((0, 0), "abc", 255, ImageFont.truetype(font, size))
+    return slow(np.array(image))
+
+def lettered(font):
+    for size in range(20, 24):
+        yield letters(font, size)
+
+def square(size):
+    mask = Image.new("1", (48, 48))
+    ImageDraw.Draw(mask).rectangle((0, 0, size, size), fill=1)
+    return slow(mask)
+
+def masks():
+    for size in range(20, 24):
+        mask = square(size)
+        yield mask.transpose(random.randrange(2)).getextrema()
+"""
+
+
+def test_a_font_that_is_replaced_shows(tmp_path):
+    fonts = Path(pytest.importorskip("matplotlib").get_data_path(), "fonts", "ttf")
+    source = functools.partial(module_of(LETTERED).lettered, str(font := tmp_path / "font.ttf"))
+    shutil.copy(fonts / "DejaVuSans.ttf", font)
+    with Loader(source, workers=2, reuse=True) as loader:
+        for epoch in range(5):
+            if epoch == 4:
+                shutil.copy(fonts / "cmr10.ttf", font)
+            assert np.array_equal(list(loader), list(source()))
+
+
+def test_a_mask_of_one_bit_keeps_the_values_that_were_drawn_on_it():
+    masks = module_of(LETTERED).masks
+    with Loader(masks, workers=2, reuse=True) as loader:
+        assert [list(loader) for _ in range(4)] == [list(masks())] * 4

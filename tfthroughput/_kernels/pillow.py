@@ -52,4 +52,7 @@ def resize(
     if height != new_height:
         rows, result = result.view(np.uint8), np.empty((new_height, 4 * new_width), np.uint8)
         loops.down(rows, *loops.taps(height, new_height, resample == _BICUBIC), result)
-    return image._new(module.frombytes("RGB", (new_width, new_height), result, "raw", "RGBX").im)
+    result.view(np.uint32)[...] &= 0xFFFFFF  # Pillow leaves 0 in the spare byte; `paste` keeps it.
+    resized = module.new("RGB", (new_width, new_height), None)
+    resized.paste(module.frombuffer("RGBA", resized.size, result, "raw", "RGBA", 0, 1))
+    return image._new(resized.im)

@@ -121,6 +121,8 @@ class Encoder:
         is_odd = palette is not None and (image.mode != "P" or palette.mode != "RGB")
         if is_odd or image.readonly or getattr(image, "_exif", None) or not all(image.size):
             raise Unstorable("an image that shares memory or has more than pixels")
+        if image.mode == "1" and any(image.histogram()[1:255]):
+            raise Unstorable("a mask whose pixels hold more than a bit")
         info, colours = self._node(image.info), image.getpalette() if palette else None
         size = len(image.crop((0, 0, image.width, 1)).tobytes()) * image.height
         return ["image", image.mode, image.size, info, colours, self._data(image.tobytes, size)]

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+from tfthroughput._rewrite.queries import spell_out_queries
 from tfthroughput._util import syntax
 
 CodeKey = tuple[str, CodeType]  # Code objects compare by value, but without their file.
@@ -176,6 +177,7 @@ class Text:
         place = code.co_filename, code.co_firstlineno
         if len(matching) == 1:
             self.tree, self.owner = matching.popitem()[1]
+            spell_out_queries(self.tree, code)
             return
         if matching:
             why = "two lambdas or generator expressions on one line cannot be told apart"

@@ -9,6 +9,7 @@ import os
 import types
 from typing import Any, NamedTuple
 
+from tfthroughput._rewrite.queries import queried_names
 from tfthroughput._rewrite.text import has_handlers, nested_code
 from tfthroughput._state.kinds import contents_of, is_image_iterator
 from tfthroughput._util.usercode import is_library
@@ -101,6 +102,7 @@ def names_in(code: types.CodeType) -> Names:
     steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
     names = {name for part in nested_code(code) for name in part.co_names}
     used = {s.argval for s in steps if s.opname.endswith("_GLOBAL") or s.opname == "LOAD_NAME"}
+    used.update(*map(queried_names, nested_code(code)))
     imports = {
         Import(step.argval, steps[at - 2].argval, steps[at - 1].argval or ())
         for at, step in enumerate(steps)

@@ -465,6 +465,8 @@ def _recipe(value: Any) -> tuple[Any, ...] | None:
     recipe = copyreg.dispatch_table.get(type(value), reduce_itertool)(value)
     if isinstance(recipe := recipe or value.__reduce_ex__(4), str):
         return None
+    if isinstance(value, functools.partial):  # Its attributes are None until they are looked at.
+        return recipe[1], (*recipe[2][:3], recipe[2][3] or None)
     return *recipe[1:3], *(None if part is None else list(part) for part in recipe[3:5])
 
 

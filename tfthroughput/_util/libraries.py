@@ -266,6 +266,7 @@ LIBRARIES: dict[str, Library] = {
     "PIL": Library(
         pure_modules="PIL",
         opens=_BY_PYTHON,
+        unseen_calls="FreeTypeFont ImageCms truetype",
         settings=(Setting("PIL.Image", "plugins", helpers.image_plugins, helpers.add_plugins),),
     ),
     "pyarrow": Library(
@@ -377,6 +378,16 @@ LIBRARIES: dict[str, Library] = {
         Library(has_public_settings=False),
     ),
 }
+
+
+# Calls that look up the names in their first argument, or in `where`, among the caller's variables.
+QUERIES = {
+    "duckdb": ("sql",),
+    "numexpr": ("evaluate",),
+    "pandas": ("eval", "query"),
+    "tables": ("Expr", "get_where_list", "read_where", "where"),
+}
+QUERIES_IN_WHERE = frozenset({"read_hdf", "select"})
 
 
 def row_of(module: str | None) -> Library | None:
