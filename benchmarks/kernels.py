@@ -5,6 +5,7 @@ python benchmarks/kernels.py
 
 import time
 
+import albumentations
 import librosa
 import matplotlib.colors
 import numpy as np
@@ -23,6 +24,7 @@ def calls():
     colours, plane = pixels[:416, :416] / 255, pixels[:224, :224, 0].astype("f")
     hsv, masks = matplotlib.colors.rgb_to_hsv(colours), np.dstack([pixels, pixels]) > 100
     turn, points = [[0.9, 0.3], [-0.3, 0.9]], np.indices(plane.shape) + rng.random((2, 224, 224))
+    normalize, square = albumentations.Normalize(), pixels[:256, :256].copy()
     return {
         "`rgb_to_hsv`, 416x416": lambda: matplotlib.colors.rgb_to_hsv(colours),
         "`hsv_to_rgb`, 416x416": lambda: matplotlib.colors.hsv_to_rgb(hsv),
@@ -42,6 +44,7 @@ def calls():
         "scikit-image's `resize`, 1280x720 to 256x256": lambda: skimage.transform.resize(
             pixels, (256, 256)
         ),
+        "albumentations's `Normalize`, 256x256": lambda: normalize(image=square)["image"],
         "librosa's `filters.mel`, 128 bands": lambda: librosa.filters.mel(sr=22050, n_fft=2048),
     }
 

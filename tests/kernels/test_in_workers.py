@@ -12,6 +12,7 @@ from scipy import ndimage
 from tests.converter.helpers import output_of, script
 from tfthroughput import Loader, explain
 from tfthroughput._kernels import kernel
+from tfthroughput._util import strictness
 
 pytestmark = pytest.mark.usefixtures("warm_server")
 
@@ -114,6 +115,20 @@ def test_mel_spectrograms_are_librosas_and_each_caller_gets_a_table_of_its_own()
     assert read == first(len(read), spectrograms())
 
 
+@pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
+def test_normalised_images_are_albumentationss():
+    step = pytest.importorskip("albumentations").Normalize()
+
+    def images():
+        for number in itertools.count():
+            pixels = np.random.default_rng(number).integers(0, 256, (90, 70, 3), np.uint8)
+            yield step(image=pixels)["image"]
+
+    with Loader(images(), workers=2) as loader:
+        read = read_until_replaced("albucore.functions.normalize", loader)
+    assert read == first(len(read), images())
+
+
 def test_windows_are_librosas():
     librosa = pytest.importorskip("librosa")
 
@@ -130,6 +145,7 @@ def test_windows_are_librosas():
 @pytest.fixture
 def at_once(monkeypatch):
     monkeypatch.setattr(kernel, "policy", kernel.Policy(patience_s=0.0))
+    strictness.begin()
 
 
 @pytest.mark.usefixtures("at_once")

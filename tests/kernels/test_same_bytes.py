@@ -16,7 +16,7 @@ from PIL import Image
 from scipy import ndimage
 from scipy.ndimage import _interpolation, _nd_image
 
-from tfthroughput._kernels import colours, filters, interpolation, pillow, rotation
+from tfthroughput._kernels import colours, filters, interpolation, normalising, pillow, rotation
 
 many = settings(
     max_examples=int(os.environ.get("KERNEL_EXAMPLES", 500)),
@@ -250,6 +250,28 @@ def test_colours(name, has_numba, monkeypatch):
 
     check()
     assert len(served) > 120
+
+
+def test_normalising(monkeypatch):
+    library = pytest.importorskip("albucore.functions")
+    monkeypatch.setattr(normalising, "LEAST_SIZE", 0)
+    served = []
+
+    @many
+    @given(seeds)
+    def check(seed):
+        rng = np.random.default_rng(seed)
+        image = rng.integers(0, 256, (*rng.integers(1, 40, 2), pick(rng, [3, 3, 3, 1])), "u1")
+        image = pick(rng, [image, image[::-1, ::2], image.swapaxes(0, 1), image[..., ::-1]])
+        mean, scale = (rng.normal(0, 10.0 ** rng.integers(-9, 9), 3).astype("f") for _ in "ms")
+        if (result := normalising.normalize(image, mean, scale)) is not None:
+            expected = library.normalize(image, mean, scale)
+            assert (result.tobytes(), result.shape) == (expected.tobytes(), expected.shape)
+            assert result.flags.c_contiguous and expected.flags.c_contiguous
+            served.append(seed)
+
+    check()
+    assert len(served) > 200
 
 
 def test_pillow(monkeypatch):

@@ -6,6 +6,7 @@
     rotation        SciPy's rotate of several planes
     filters         SciPy's Gaussian and spline filters
     pillow          Pillow's resize
+    normalising     albumentations's Normalize
     audio           librosa's mel filters and windows
     *_loops         the parts that Numba compiles, as `compiler` says
 
@@ -16,7 +17,17 @@ that `tests/kernels` does not cover, and the library then does the call.
 import functools
 from collections.abc import Callable
 
-from tfthroughput._kernels import audio, colours, filters, interpolation, kernel, pillow, rotation
+from tfthroughput._kernels import (
+    audio,
+    colours,
+    filters,
+    interpolation,
+    kernel,
+    normalising,
+    pillow,
+    rotation,
+)
+from tfthroughput._util import strictness
 from tfthroughput._util.imports import when_imported
 
 
@@ -28,6 +39,7 @@ def use(on_use: Callable[[str], object], at_once: bool = False) -> None:
         at_once: Whether not to wait until a call has cost enough to be worth loading Numba for.
     """
     kernel.policy = kernel.Policy(0.0 if at_once else kernel.PATIENCE_S, on_use)
+    strictness.begin()
     _install()
 
 
@@ -39,4 +51,5 @@ def _install() -> None:
     when_imported("scipy.ndimage._nd_image", filters.install)
     when_imported("scipy.ndimage._interpolation", rotation.install)
     when_imported("PIL.Image", pillow.install)
+    when_imported("albucore.functions", normalising.install)
     when_imported("librosa.filters", audio.install)

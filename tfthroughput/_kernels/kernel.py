@@ -38,22 +38,19 @@ class Policy:
             A function must have had a share of that.
         on_use: Is told the name of a call that is replaced.
         told: The kinds of call that it has been told of.
-        recorder: What got the warnings as it began.
     """
 
     patience_s: float = PATIENCE_S
     on_use: Callable[[str], object] = lambda name: None
     told: set[object] = field(default_factory=set)
-    recorder: object = field(default_factory=strictness.recorder)
-
-    @property
-    def is_lenient(self) -> bool:
-        """Whether the source's code cannot tell if a library would have warned."""
-        is_recorded = strictness.recorder() is not self.recorder
-        return not (is_recorded or strictness.may_raise(RuntimeWarning, UserWarning))
 
 
 policy, _loading = Policy(), threading.Lock()
+
+
+def _would_miss_a_warning() -> bool:
+    """Whether the source's code could tell that the library has not warned."""
+    return strictness.is_recorded() or strictness.may_raise(RuntimeWarning, UserWarning)
 
 
 @functools.cache
@@ -137,7 +134,7 @@ class Kernel:
             Kernel._all_s, self._unserved = Kernel._all_s + seconds, 0
             return result
         result = None
-        if self._is_trusted and policy.is_lenient:
+        if self._is_trusted and not _would_miss_a_warning():
             with tolerating("replace a library call", *self._tolerates), np.errstate(all="ignore"):
                 result = self._quick(*args, **kwargs)
         if result is None:
@@ -180,14 +177,19 @@ def _forward(*args: Any, **kwargs: Any) -> Any:
 
 
 def replace_function(
-    module: ModuleType, path: str, quick: Callable[[Any], StandIn], **options: Any
+    module: ModuleType,
+    path: str,
+    quick: Callable[[Any], StandIn],
+    package: str = "",
+    **options: Any,
 ) -> None:
     """Gives a library's Python function another body, so that every name for it is served.
 
     Args:
         path: The function's name, or `Class.method`.
         quick: Makes the stand-in, given a copy of the function as it was.
-        options: For `Kernel`. Its `package` is the module, unless one is given.
+        package: For `Kernel`, if it is not the module.
+        options: For `Kernel`.
     """
     function = functools.reduce(lambda owner, n: getattr(owner, n, None), path.split("."), module)  # type: ignore[arg-type, return-value]
     if type(function) is not FunctionType or function.__code__.co_filename != module.__file__:
@@ -195,7 +197,6 @@ def replace_function(
     name = function.__name__
     original = FunctionType(function.__code__, vars(module), name, function.__defaults__)
     original.__kwdefaults__, alias = function.__kwdefaults__, f"_tfthroughput_{name}"
-    package = options.pop("package", module.__name__)
-    setattr(module, alias, Kernel(package, original, quick(original), **options))
+    setattr(module, alias, Kernel(package or module.__name__, original, quick(original), **options))
     function.__wrapped__ = original
     function.__code__ = _forward.__code__.replace(co_names=(alias,), co_name=name)

@@ -44,7 +44,6 @@ class Context:
         draws: Returns a value that changes whenever a shared random generator is used.
         mapped: The files that the training process may write to without a trace.
         own_settings: Returns the library settings that the source itself may change.
-        recorder: What got the warnings as the job began.
     """
 
     program: Program
@@ -53,7 +52,6 @@ class Context:
     draws: Callable[[], object]
     mapped: files.WritableMaps
     own_settings: Callable[[], Mapping[str, str]] = dict
-    recorder: object = None
 
     def surroundings(self) -> bytes:
         """Returns what the source's code has set round the steps. Most often that is nothing."""
@@ -128,7 +126,7 @@ def _just_opened(site: Site, scope: Scope) -> dict[str, files.Opened]:
 
 def look_up(context: Context, site: Site, scope: Scope) -> "Hit | Recording | None":
     """Returns None if the steps are to run unobserved."""
-    if site.sits_out() or strictness.recorder() is not context.recorder:
+    if site.sits_out() or strictness.is_recorded():
         return None
     start = time.thread_time()
     opened = _just_opened(site, scope)

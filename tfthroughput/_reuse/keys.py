@@ -333,6 +333,8 @@ class Key:
         kind = type(value)
         if kind in (np.ndarray, np.memmap):
             self._array(value)
+        elif kind in (types.FunctionType, types.BuiltinFunctionType):
+            self._code_or_instance(value)
         elif kind in (*_LISTS, set, frozenset, collections.deque):
             self._sequence(value)
         elif kind in _DICTS:

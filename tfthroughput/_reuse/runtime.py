@@ -61,7 +61,8 @@ class Settings:
             runtime = Runtime(self, draws)
             setattr(builtins, BUILTIN, runtime)
         runtime.context.program, runtime.context.salt = self.program, self.salt
-        runtime.context.recorder, runtime.context.own_settings = strictness.recorder(), dict
+        runtime.context.own_settings = dict
+        strictness.begin()
         current.trace = None
         effects.listen()
         for loop in filter(None, map(library_loop, self.program.libraries)):

@@ -189,7 +189,8 @@ class Transforms:
             return ()
         is_theirs = is_albumentations(steps)
         found = itertools.takewhile(lambda step: is_albumentations(step) == is_theirs, found)
-        return tuple(itertools.takewhile(_looks_fixed, found))
+        with scratch.paused():
+            return tuple(itertools.takewhile(_looks_fixed, found))
 
     def _list_of(self, steps: Any, is_loop: bool) -> Any:
         if is_loop:

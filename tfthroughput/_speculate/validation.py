@@ -17,6 +17,7 @@ from tfthroughput._state import memo_log
 from tfthroughput._state.walk import first_difference
 
 CHANGES = "loading changes `{}`, which later batches may use"
+_ITEM = "an entry of a memo or of a long container"
 _PUT_IT_BACK = "Make the setting in each batch that needs it, and then put the old one back."
 _FAILS = "its loop has met an error in every iteration that a worker has run"
 
@@ -94,10 +95,11 @@ class Validation:
             self._differing |= _differing(evidence.before, inspection.before)
             self.note_written(evidence.before, evidence.after)
         if differs or not inspection.has_same_items(evidence.reads):
-            why = f"workers cannot foresee `{differs or 'its items'}`"
+            why = f"workers cannot foresee {f'`{differs}`' if differs else _ITEM}"
             return Objection(why, differs=bool(differs))
         if changed or evidence.has_changed_items:
-            return Objection(CHANGES.format(changed or "its items"), is_final=not has_cursor)
+            why = CHANGES.format(changed) if changed else CHANGES.replace("`{}`", _ITEM)
+            return Objection(why, is_final=not has_cursor)
         if not memo_log.agrees(inspection.walk.memo_dicts, evidence.memo_entries):
             why = "a memo keeps a result that is random, or that depends on more than its key"
             return Objection(why, differs=True)

@@ -157,6 +157,8 @@ class Tracker:
         self._objects: list[Any] = []
         self.logged: set[tuple[int, str]] = set()
         self._reads, self._written = Places(), Places()
+        # To log a read takes time, so every later payload is taken to make these too.
+        self._steady, self._steady_reads = set[tuple[int, str]](), Places()
         self._undo: dict[Place, tuple[dict[Any, Any], Any, Any]] = {}
         self._lent: list[tuple[dict[Any, Any], Any, dict[Any, Any], _LoggedDict]] = []
 
@@ -169,7 +171,7 @@ class Tracker:
             kinds = {kind for kind in set(map(type, objects)) if _may_hook(kind)}
             owners = {id(v): v for v in objects if type(v) in kinds and _has_dict(v)}
         self.history.dirty.keep_only(self.owners.keys() - (self._adopted - owners.keys()))
-        self._adopted = set()
+        self._adopted, self._steady, self._steady_reads = set(), set(), Places()
         self.owners = owners | {n: self.owners[n] for n in self.history.dirty.paths}
         self.history.read.keep_only(self.owners)
         for kind in set(map(type, owners.values())):
@@ -179,7 +181,7 @@ class Tracker:
     def begin(self, shared: Iterable[int]) -> None:
         """`shared` has the `id` of each dict that can be reached in more than one way."""
         self._is_open, self._shared = True, frozenset(shared)
-        self._reads, self._written, self.logged = Places(), Places(), set()
+        self._reads, self._written, self.logged = Places(), Places(), self._steady.copy()
 
     @property
     def is_logging(self) -> bool:
@@ -192,9 +194,18 @@ class Tracker:
                 self._on_dirty_read(_name(path))
             (self._reads if is_logging else self.history.read).add(owner, path)
 
+    def note_logged(self, key: tuple[int, str], owner: int, value: Any) -> None:
+        """Comes after a payload's read of an attribute, which need not be logged again."""
+        self.logged.add(key)
+        if not isinstance(value, dict) and not self._written.covers(owner, path := key[1:]):
+            self._steady.add(key)
+            if self._reads.covers(owner, path):  # A method is not.
+                self._steady_reads.add(owner, path)
+
     def note_write(self, owner: int, path: Path, container: dict[Any, Any], key: Any) -> None:
         """Comes before the write."""
-        self.logged.discard((_address(self.owners.get(owner)), path[0]))
+        for spared in (self.logged, self._steady):
+            spared.discard((_address(self.owners.get(owner)), path[0]))
         is_filled = len(path) > 1 and not self._keeps_values and self._is_users(owner)
         if (
             self.is_logging
@@ -235,7 +246,7 @@ class Tracker:
             for place, entry in undo.items()
             if not _is_same(entry[2], dict.get(entry[0], entry[1], MISSING))
         }
-        was_read = (self._reads.overlaps, self.history.read.overlaps)
+        was_read = (self._reads.overlaps, self._steady_reads.overlaps, self.history.read.overlaps)
         lasting = {place for place in changed if any(test(*place) for test in was_read)}
         # What is set beside something that is set up on first use is taken to be part of that.
         unset = (None, False, MISSING)
@@ -260,7 +271,7 @@ class Tracker:
             original.update(dict.items(logged))
             if dict.get(container, key) is logged:
                 dict.__setitem__(container, key, original)
-        return Accesses(list(self._reads), scratch, values)
+        return Accesses([*self._reads, *self._steady_reads], scratch, values)
 
 
 class _LoggedDict(DictStandIn, dict):
@@ -343,7 +354,7 @@ def _hook(kind: Any) -> None:
             if name in (attributes := read(self, "__dict__")) or not _is_method(kind, name):
                 tracker.handed_out(owner, (name,), attributes, name)
             if tracker.is_logging:
-                tracker.logged.add(key)
+                tracker.note_logged(key, owner, attributes.get(name))
         return read(self, name)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:

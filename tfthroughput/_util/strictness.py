@@ -12,9 +12,23 @@ from tfthroughput._util.library_settings import raising_filters
 _LENIENT = frozenset({"ignore", "warn"})
 
 
-def recorder() -> object:
+def _recorder() -> object:
     """Returns what gets the warnings. Each `catch_warnings(record=True)` has one of its own."""
     return getattr(warnings, "_showwarnmsg_impl", None)
+
+
+_usual = _recorder()
+
+
+def begin() -> None:
+    """Takes what gets the warnings now to be none of the source's."""
+    global _usual
+    _usual = _recorder()
+
+
+def is_recorded() -> bool:
+    """Tells whether the code that has run since `begin` is recording its warnings."""
+    return _recorder() is not _usual
 
 
 def rules() -> tuple[object, ...]:
