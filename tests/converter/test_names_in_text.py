@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.converter.helpers import output_of, script
 from tfthroughput import Loader, explain
 
 pytestmark = pytest.mark.filterwarnings("ignore:The source runs in one piece")
@@ -126,6 +127,26 @@ def test_a_module_that_is_reached_by_its_own_name_follows_the_script(tmp_path, m
                 assert list(loader) == list(range(module.STRENGTH, module.STRENGTH + 8))
     finally:
         del sys.modules["by_own_name"]
+
+
+def test_a_script_that_first_looks_into_its_own_module_late_gives_plain_data(tmp_path):
+    text = """
+        import sys, time
+        from tests.converter.helpers import output_of, script
+from tfthroughput import Loader
+
+        def double(number):
+            return 2 * number
+
+        def numbers():
+            for number in range(24):
+                time.sleep(0.004)
+                yield getattr(sys.modules[__name__], "double")(number) if number > 20 else 0
+
+        print("SUM", sum(Loader(numbers(), workers=2)))
+    """
+    output = output_of(script(tmp_path, text))
+    assert "SUM 132" in output and "to a module that the script imports" in output
 
 
 def neighbours(tree, points):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.reuse.helpers import settle
-from tfthroughput._reuse import attempt
+from tfthroughput._reuse import attempt, recording
 
 
 @pytest.fixture
@@ -35,6 +35,7 @@ def only_slow_takes_time(monkeypatch):
             clock.seconds += 0.002
 
     monkeypatch.setattr(attempt, "time", clock)
+    monkeypatch.setattr(recording, "time", clock)
     sys.setprofile(on_call)
     yield
     sys.setprofile(None)

@@ -23,7 +23,7 @@ from unittest import mock
 import numpy as np
 
 from tests.reuse.helpers import frozen, hits, module_of, reusing, run_cell, seed, settle
-from tfthroughput._reuse import attempt, files, site
+from tfthroughput._reuse import files, recording, site
 from tfthroughput._reuse.instrument import Instrumenter
 
 COUNT, EPOCHS = 5, 5
@@ -324,9 +324,9 @@ def eager(number):
     """Has every cut seem worth making, and takes away the spot checks."""
     rng = random.Random(number)
     with (
-        mock.patch.object(attempt, "gain_of", lambda *_: 1 + rng.random()),
-        mock.patch.object(attempt, "LEAST_GAIN_S", 0.0),
-        mock.patch.object(attempt, "_LEAST_OWN_S", rng.choice([-1.0, 1.0])),
+        mock.patch.object(recording, "gain_of", lambda *_: 1 + rng.random()),
+        mock.patch.object(recording, "LEAST_GAIN_S", 0.0),
+        mock.patch.object(recording, "_LEAST_OWN_S", rng.choice([-1.0, 1.0])),
         mock.patch.object(site.Site, "wants_check", lambda _: False),
         mock.patch.object(files, "TICK_NS", 0),
     ):

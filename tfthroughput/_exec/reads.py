@@ -25,7 +25,7 @@ from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_called_from, is_user_file
 
 _READERS = libraries.by_module(lambda row: row.readers)
-_READERS["tfthroughput._state.handles"] = frozenset({"_capture"})
+_READERS["tfthroughput._state.handles.videos"] = frozenset({"_capture"})
 _TESTS = frozenset({"exists", "lexists", "isfile", "isdir", "stat", "getsize", "getmtime"})
 _TEST_MODULES = ("genericpath", "posixpath", "ntpath", "pathlib")
 _INCIDENTAL = (

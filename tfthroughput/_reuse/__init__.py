@@ -15,9 +15,11 @@ In the training process:
 In each child process:
 
     runtime     answers instrumented code
-    attempt     one look-up, and on a miss the recording of a result
+    attempt     one look-up
+    recording   on a miss, follows the steps and stores their result
     site        where to cut, and what to admit
-    keys        digests all that the steps can read
+    step_keys   the key after each step
+    keys        digests all that a step can read
     effects     notices draws, effects and reads of files while they run
     purity      the library calls that are known to have none
     files       tells whether a file has changed

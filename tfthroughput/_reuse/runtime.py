@@ -12,14 +12,16 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from tfthroughput._reuse import effects, purity
-from tfthroughput._reuse.attempt import Context, Hit, Recording, look_up
+from tfthroughput._reuse.attempt import Hit, look_up
 from tfthroughput._reuse.counters import Counter
 from tfthroughput._reuse.effects import current
 from tfthroughput._reuse.files import WritableMaps
 from tfthroughput._reuse.instrument import library_loop
 from tfthroughput._reuse.keys import Scope, closure_of, is_users, mark_of
 from tfthroughput._reuse.program import BUILTIN, Chain, Program
+from tfthroughput._reuse.recording import Recording
 from tfthroughput._reuse.site import Allowance, Site
+from tfthroughput._reuse.step_keys import Context
 from tfthroughput._reuse.store import DAMAGE_SUFFIX, Store
 from tfthroughput._reuse.transforms import Transforms
 from tfthroughput._rewrite.text import CodeKey, patched

@@ -19,7 +19,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -83,8 +83,16 @@ class _Trial:
     unpaired: Refusal | None
 
 
-def _first(start: Callable[[], Iterator[Any]], count: int | None) -> tuple[Fields, int]:
-    """Returns the fields of `count` elements, or of those that are quick to get, and how many."""
+class _Start(NamedTuple):
+    """What the first elements hold, how many were asked for, and whether the last one failed."""
+
+    fields: Fields
+    asked: int
+    has_failed: bool
+
+
+def _first(start: Callable[[], Iterator[Any]], count: int | None) -> _Start:
+    """Reads `count` elements, or those that are quick to get."""
     fields: Fields = {}
     deadline, number, ending = time.monotonic() + _ENOUGH_S, 0, ""
     try:
@@ -96,7 +104,8 @@ def _first(start: Callable[[], Iterator[Any]], count: int | None) -> tuple[Field
                 break
     except (Exception, SystemExit) as error:  # The source's own error is part of its behaviour.
         ending = type(error).__name__
-    return fields | {_ENDING: [np.array(f"{number}{ending}")]}, number + bool(ending) or 1
+    fields[_ENDING] = [np.array(f"{number}{ending}")]
+    return _Start(fields, number + bool(ending) or 1, bool(ending))
 
 
 def _may_close_something(walk: Walk) -> bool:
@@ -125,7 +134,7 @@ class _CopyJob(SourceJob):
     def open(self, channel: Channel) -> Callable[[Task], Result]:
         loaded, outline = self.load(channel)
 
-        def run(loaded: Loaded, count: int | None) -> tuple[Fields, int]:
+        def run(loaded: Loaded, count: int | None) -> _Start:
             seeding.seed_all(self.key, libraries=outline.libraries)
             seeding.seed_libraries(lambda: seeding.mix(self.key, self.variant), {"cv2"})
             return _first(lambda: self.elements(loaded), count)
@@ -138,9 +147,9 @@ class _CopyJob(SourceJob):
 
         def do(task: Task) -> Result:
             if task.work:
-                return answer(task, run(loaded, task.work)[0])
+                return answer(task, run(loaded, task.work).fields)
             began, items = time.monotonic(), ItemLog(only_tables=True).start()
-            fields, count = run(loaded, None)
+            fields, count, has_failed = run(loaded, None)
             may_repeat = not side_effects().actions and time.monotonic() - began < _TOO_SLOW_S
             # The training process cannot seed these alike, and must not start a framework.
             is_seedable = not seeding.entropy.place[1] and not walk.libraries & _OWN_STREAMS
@@ -152,7 +161,7 @@ class _CopyJob(SourceJob):
             def start() -> tuple[list[Any], Callable[[int], Fields]]:
                 restore()
                 copy, found = (loaded, walk) if is_undone else self.load(channel)
-                return found.random_generators, lambda elements: run(copy, elements)[0]
+                return found.random_generators, lambda elements: run(copy, elements).fields
 
             unsteady, unpaired = [], None
             if may_repeat and not (memo or any(needs)):
@@ -163,7 +172,6 @@ class _CopyJob(SourceJob):
                     unsteady = differences(fields, run_again(count))
                 unpaired = pairing.unpaired(plain, count, rewrite, start) if rewrite else None
             here = is_undone and is_seedable and not has_started_a_framework()
-            has_failed = not fields[_ENDING][0].item().isdigit()
             trial = _Trial(count, has_failed, may_repeat, here, unsteady, *needs, memo, unpaired)
             return answer(task, fields, trial)
 
@@ -242,7 +250,7 @@ class StartCheck:
             stack.callback(checkpoint(walk))
             stack.enter_context(seeding.borrowed(self._job.key))
             stack.enter_context(outside.silenced())
-            return _first(self._capture.own.source.open, trial.count)[0]
+            return _first(self._capture.own.source.open, trial.count).fields
 
     def close(self) -> None:
         """Its worker goes back to the pool, unless the pool has started its own by now."""

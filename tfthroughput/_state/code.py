@@ -17,6 +17,8 @@ from tfthroughput._util.usercode import is_library
 MISSING = "<missing>"
 HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+ANY_MODULE = ("import_module", "__import__", "modules")
+_OWN_MODULE = ("getmodule", "__globals__", "f_globals")
 _BUILT_IN_BASES = (object, list, dict, set, collections.deque)
 
 
@@ -117,6 +119,14 @@ def names_in(code: types.CodeType) -> Names:
     )
     ordered = tuple(sorted(used)), tuple(sorted(imports))
     return Names(frozenset(names), *ordered, catches, stored, outside)
+
+
+def reaches_own_module(code: types.CodeType) -> bool:
+    """Whether some code may take its globals from its module, as in `sys.modules[__name__]`."""
+    names = names_in(code)
+    has_name = "__name__" in names.globals or "__module__" in names.all
+    is_by_name = has_name and not names.all.isdisjoint(ANY_MODULE)
+    return is_by_name or not names.all.isdisjoint(_OWN_MODULE)
 
 
 def _loads_self(step: dis.Instruction) -> bool:

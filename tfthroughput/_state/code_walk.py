@@ -16,10 +16,12 @@ import numpy as np
 from tfthroughput._rewrite.calls import ANY_ATTRIBUTE, ANY_ENTRY
 from tfthroughput._rewrite.text import nested_code
 from tfthroughput._state.code import (
+    ANY_MODULE,
     Import,
     Slot,
     is_heap_type,
     names_in,
+    reaches_own_module,
     strings_in,
 )
 from tfthroughput._state.kinds import image_iterator_methods, is_dispatcher
@@ -33,8 +35,6 @@ _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _MOVES = ("chdir", "fchdir")
 _TO_PARENTS = ("super", "__mro__", "mro", "__base__", "__bases__")
 _ANY_GLOBAL = {"globals", "eval", "exec"}
-_ANY_MODULE = ("import_module", "__import__", "modules")
-_OWN_NAME, _OWN_MODULE = ("__name__", "__module__"), ("getmodule", "__globals__", "f_globals")
 _MAY_QUERY = ("get_where_list", "query", "read_where")
 # What Python, IPython and this package put among the builtins. Any other name is the script's.
 _BUILT_IN = {
@@ -211,17 +211,17 @@ class CodeWalk:
                 self._slot(*WORKING_FOLDER, label_of(WORKING_FOLDER))
             if not _ANY_GLOBAL.isdisjoint(names.globals):
                 self._look_up_by_text(code, namespace)
-            if not names.all.isdisjoint(_ANY_MODULE):
+            if not names.all.isdisjoint(ANY_MODULE):
                 self._import_by_text(strings_in(code))
             if namespace.get("__name__") != "__main__":  # A copy lacks what is not found of that.
-                self._follow_own_module(names.all, namespace)
+                self._follow_own_module(code, namespace)
 
-    def _follow_own_module(self, names: frozenset[str], namespace: dict[str, Any]) -> None:
+    def _follow_own_module(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """For `sys.modules[__name__]` and its like, and for a query that is kept elsewhere."""
-        is_by_name = not names.isdisjoint(_ANY_MODULE) and not names.isdisjoint(_OWN_NAME)
-        if is_by_name or not names.isdisjoint(_OWN_MODULE):
+        if reaches_own_module(code):
             self._visit(sys.modules.get(namespace.get("__name__", "")))
-        for name, value in sorted(namespace.items()) if not names.isdisjoint(_MAY_QUERY) else ():
+        may_query = not names_in(code).all.isdisjoint(_MAY_QUERY)
+        for name, value in sorted(namespace.items()) if may_query else ():
             if isinstance(value, str | int | float | np.number) and not name.startswith("__"):
                 self._slot(namespace, name, name)
 

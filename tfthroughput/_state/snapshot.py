@@ -23,7 +23,7 @@ from tfthroughput._core.shared_memory import Address, Segment, attach
 from tfthroughput._core.stand_ins import PLAIN_TYPE
 from tfthroughput._rewrite.text import CodeKey, patched
 from tfthroughput._state import handles, large, memos, pickling, settings
-from tfthroughput._state.code import MISSING, Slot, names_in
+from tfthroughput._state.code import MISSING, Slot, names_in, reaches_own_module
 from tfthroughput._state.kinds import is_trainable
 from tfthroughput._state.pickling import SourcePickler, Uncopyable, is_at_home
 from tfthroughput._state.settings import Settings
@@ -36,6 +36,7 @@ from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_library, is_user_file
 
 _DYNAMIC = {"globals", "eval", "exec"}
+_TO_A_MODULE = "Move that code, and what it looks up, to a module that the script imports."
 
 # Large arrays by content, so that epochs and datasets that use one array share one copy of it.
 _shared: "weakref.WeakValueDictionary[bytes, Segment]" = weakref.WeakValueDictionary()
@@ -188,6 +189,8 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
     functions = {f: None for found in walk.functions.values() for f in found}
     if walk.names & _DYNAMIC and not all(map(_has_real_globals, functions)):
         raise Uncopyable("its code looks up names with `globals()` or `eval`")
+    if any(reaches_own_module(f.__code__) for f in functions if _is_of_the_script(f)):
+        raise Uncopyable("its code looks up names in the main script's module", _TO_A_MODULE)
     folder = {(id(WORKING_FOLDER.owner), WORKING_FOLDER.name): WORKING_FOLDER}
     own = Loaded(source, list((walk.slots | folder).values()))
     file = io.BytesIO()
@@ -300,6 +303,10 @@ def set_up_here(modules: Iterable[str], calls: Iterable[memos.Call] = ()) -> boo
 
 def _has_real_globals(function: types.FunctionType) -> bool:
     return pickling.is_importable(function.__globals__.get("__name__"))
+
+
+def _is_of_the_script(function: types.FunctionType) -> bool:
+    return function.__globals__.get("__name__") == "__main__"
 
 
 def _culprit(source: Source, walk: Walk, slots: list[Slot], error: Exception) -> Uncopyable:
