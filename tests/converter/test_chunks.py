@@ -180,12 +180,57 @@ class Ragged(Samples):
         return {"x": np.full(9000 * (index % 3), index), "name": f"n{index}", "pid": os.getpid()}
 
 
+def summary(element):
+    return np.array([len(element["x"]), element["x"].sum(), int(element["name"][1:])])
+
+
 @in_parallel
-def test_elements_of_any_shape_and_size_keep_their_order(monkeypatch):
-    monkeypatch.setattr("tfthroughput._core.pace.Pace.batches", lambda *_: 16)
-    with Loader(Ragged(), workers=2) as loader:
-        found = [(e["x"].tolist(), e["name"]) for e in loader]
-    assert found == [([i] * 9000 * (i % 3), f"n{i}") for i in range(COUNT)]
+def test_elements_of_any_shape_and_size_keep_their_order():
+    found = np.vstack(loaded(Ragged(), map_fn=summary)).tolist()
+    assert found == [[9000 * (i % 3), 9000 * (i % 3) * i, i] for i in range(COUNT)]
+
+
+class Gaps:
+    """Marks the sample after each unreadable one."""
+
+    def __init__(self):
+        self.open = []
+
+    def __call__(self, index):
+        if index == 20 * BATCH - 1:
+            self.open.append(index)
+            return 0
+        return -index if self.open and self.open.pop() else index
+
+
+class Marking(Samples):
+    def __init__(self):
+        super().__init__()
+        self.steps = [Gaps()]
+
+    def sample(self, index):
+        for step in self.steps:
+            index = step(index)
+        return index + self.offset
+
+
+@pytest.mark.filterwarnings("ignore:The source runs in one piece")
+def test_state_that_lasts_only_over_the_end_of_a_batch_shows_there():
+    source = Marking()
+    with Loader(source, workers=2, batch_size=BATCH) as loader:
+        batches = iter(loader)
+        take(batches, 20)
+        assert source.steps[0].open == [20 * BATCH - 1]
+        source.offset = 1000
+        assert next(batches)[0, 0] == 1000 - 20 * BATCH
+
+
+def test_chunks_fill_each_batch_and_never_pass_its_end():
+    for most, batch_size in itertools.product(range(1, 12), range(1, 40)):
+        ends = [0]
+        while ends[-1] < 2 * batch_size:
+            ends.append(ends[-1] + chunks.size_at(ends[-1], most, batch_size))
+        assert {batch_size, 2 * batch_size} <= set(ends) and max(np.diff(ends)) <= most
 
 
 class Shrinking(Samples):

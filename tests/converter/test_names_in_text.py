@@ -1,5 +1,7 @@
-"""Variables that the code reaches only through a text: a query, or its module's name."""
+"""Variables that the code reaches only through a text: a query, a format or a module's name."""
 
+import importlib
+import re
 import sys
 import time
 
@@ -112,28 +114,58 @@ def test_a_global_that_only_a_query_reads_follows_the_script(read, monkeypatch):
             assert list(loader) == list(range(value, value + 8))
 
 
-def test_a_module_that_is_reached_by_its_own_name_follows_the_script(tmp_path, monkeypatch):
-    (tmp_path / "by_own_name.py").write_text(
-        "import sys\n"
-        "STRENGTH = 1\n"
-        "def brighten(): return STRENGTH\n"
-        "def pick(name='brighten'): return getattr(sys.modules[__name__], name)()\n"
-    )
+SETTINGS = """
+import importlib, sys
+import pandas as pd
+
+TABLE, KEEP, SIZE = pd.DataFrame({"t": range(200)}), [], 1
+NAME, TEMPLATE, BELOW, AMONG = "named_in_text", "{0.SIZE}", "t < @config.SIZE", "t in @KEEP"
+
+def size():
+    return SIZE
+
+def by_own_name(name="size"):
+    return getattr(sys.modules[__name__], name)()
+
+def by_kept_name():
+    return importlib.import_module(NAME).size()
+
+def by_format():
+    import named_in_text as config
+    return int("{config.SIZE}".format(config=config))
+
+def by_kept_format():
+    import named_in_text as config
+    return int(TEMPLATE.format(config))
+
+def by_query():
+    import named_in_text as config
+    return len(TABLE.query(BELOW))
+
+def by_query_of_a_list():
+    return len(TABLE.query(AMONG))
+"""
+
+
+@pytest.mark.parametrize("read", re.findall(r"def (by_\w+)", SETTINGS))
+def test_a_modules_value_that_only_a_text_names_follows_the_script(read, tmp_path, monkeypatch):
+    (tmp_path / "named_in_text.py").write_text(SETTINGS)
     monkeypatch.syspath_prepend(tmp_path)
-    module = __import__("by_own_name")
+    module = importlib.import_module("named_in_text")
+    module.KEEP.append(0)
     try:
-        with Loader(Samples(module.pick), workers=2) as loader:
-            for module.STRENGTH in (1, 10, 100):
-                assert list(loader) == list(range(module.STRENGTH, module.STRENGTH + 8))
+        with Loader(Samples(getattr(module, read)), workers=2) as loader:
+            for size in (1, 10, 100):
+                module.SIZE, module.KEEP[:] = size, range(size)
+                assert list(loader) == list(range(size, size + 8))
     finally:
-        del sys.modules["by_own_name"]
+        del sys.modules["named_in_text"]
 
 
 def test_a_script_that_first_looks_into_its_own_module_late_gives_plain_data(tmp_path):
     text = """
         import sys, time
-        from tests.converter.helpers import output_of, script
-from tfthroughput import Loader
+        from tfthroughput import Loader
 
         def double(number):
             return 2 * number

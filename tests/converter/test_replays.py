@@ -402,3 +402,48 @@ def test_a_seed_for_each_epoch_leaves_the_loop_parallel():
                 yield augment(rng)
 
     assert explain(epochs()).strategy == "rewritten"
+
+
+def noisy(value):
+    time.sleep(0.003)
+    return value + random.random()
+
+
+def seeded_apart():
+    for number in range(30):
+        np.random.seed(number)
+        image = np.full(2, float(load(number)))
+        random.seed(number)
+        yield noisy(image) + np.random.rand()
+
+
+def seeded_for_each_of_a_pair():
+    for number in range(30):
+        np.random.seed(number)
+        image, mask = np.random.rand(2) * load(number), np.random.rand(2)
+        random.seed(number)
+        image = noisy(image)
+        random.seed(number)
+        mask = noisy(mask)
+        yield image * mask + np.random.rand()
+
+
+class CountingAfterItSeeds:
+    calls = 0
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        if index == 30:
+            raise IndexError
+        np.random.seed(index)
+        image = np.random.rand(2) * load(index)
+        self.calls += 1
+        random.seed(index)
+        return image + np.random.rand()
+
+
+@pytest.mark.parametrize("source", [seeded_apart, seeded_for_each_of_a_pair, CountingAfterItSeeds])
+def test_a_samples_own_seed_lasts_across_the_cursors_lines(source):
+    assert np.array_equal(list(Loader(source(), workers=2)), list(source()))

@@ -402,3 +402,20 @@ def test_a_source_that_puts_the_setting_back_as_advised_is_parallel():
     plain, loaded, workers = plain_and_loaded(putting_back)
     assert loaded == plain
     assert workers > 1
+
+
+def test_a_warning_that_the_script_ignores_is_ignored_in_workers(tmp_path):
+    text = """
+        import time, warnings
+        from tfthroughput import Loader
+
+        def numbers():
+            for number in range(24):
+                time.sleep(0.004)
+                warnings.warn("OF THE SOURCE", stacklevel=1)
+                yield number
+
+        warnings.filterwarnings("ignore")
+        print("SUM", sum(Loader(numbers(), workers=2)))
+    """
+    assert output_of(script(tmp_path, text)) == "SUM 276\n"

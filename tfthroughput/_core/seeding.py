@@ -254,6 +254,13 @@ class RandomStreams:
         self.seeded_for_tail: set[int] = set()  # Apart, since workers skip the tail's draws.
         self._aside: list[tuple[Any, Any, bytes]] = []
         self._entropy = entropy.place
+        self._paused: dict[int, tuple[Any, Any]] = {}  # By `id`: the cursor's and payload's states.
+
+    def end_payload(self) -> None:
+        """Comes at either end of an iteration. No later payload goes on from this one's draws."""
+        if self.in_payload:
+            self.to_cursor()
+        self._paused.clear()
 
     def to_payload(self, key: object, in_iteration: bool, watch: bool) -> None:
         self.in_payload, self._entropy = True, entropy.place
@@ -263,7 +270,11 @@ class RandomStreams:
             state = quick_state(generator)
             # What follows a call of `seed` gets the very draws that the source asked for.
             if (identity := id(generator)) not in seeded:
-                _branch_off(generator, state, key, *epoch_keys.get(identity, ()))
+                paused = self._paused.get(identity)
+                if paused and state_digest(paused[0]) == state_digest(state):
+                    set_random_state(generator, paused[1])  # The cursor has not used it meanwhile.
+                else:
+                    _branch_off(generator, state, key, *epoch_keys.get(identity, ()))
             start = quick_digest(generator) if watch else b""
             self._aside.append((generator, state, start))
         self.seeded_for_tail.clear()
@@ -281,6 +292,7 @@ class RandomStreams:
         while self._aside:
             generator, state, start = self._aside.pop()
             self.has_drawn |= bool(start) and start != quick_digest(generator)
+            self._paused[id(generator)] = state, quick_state(generator)
             set_random_state(generator, state)
 
 

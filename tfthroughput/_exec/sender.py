@@ -39,7 +39,6 @@ class ElementSender:
         stride: How far apart the positions of the elements are.
 
     Attributes:
-        most: The work of the latest task.
         on_message: Gets every message that is not a task.
         before_send: Is called before any result goes.
     """
@@ -51,7 +50,7 @@ class ElementSender:
         self._held: list[Block] = []  # Those that ended because the next element had another shape.
         self._held_bytes = self._unsent = 0
         self._lock = threading.Lock()
-        self._sent_at, self._position, self.most = 0.0, 0, 1
+        self._sent_at, self._position, self._most = 0.0, 0, 1
         self.on_message: Callable[[Any], None] = lambda message: None
         self.before_send: Callable[[], None] = lambda: None
         channel.on_tick = self._send_held
@@ -60,7 +59,7 @@ class ElementSender:
         message = self._channel.receive(timeout_s)
         if isinstance(message, Task):
             self._tasks.append(message)
-            self.most = message.work
+            self._most = message.work
         elif message is not None:
             self.on_message(message)
 
@@ -79,7 +78,7 @@ class ElementSender:
             self._position = position
             self._singly -= 1
             self._unsent += 1
-            is_due = self._singly >= 0 or self._unsent >= self.most
+            is_due = self._singly >= 0 or self._unsent >= self._most
             if is_due or time.perf_counter() - self._sent_at > _HOLD_S:
                 blocks += self._stacker.flush()
             elif not blocks or self._holds(blocks):

@@ -17,9 +17,9 @@ _OWN_CODE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, as
 _ARRAY_MODULES = ("np", "numpy", "jnp", "tf", "torch", "ops")  # These have a `where` too.
 
 
-def _names(texts: Iterable[object], call: str) -> set[str]:
-    """In pandas's `query`, a word without `@` is a column."""
-    pattern = _MARKED if call == "query" else _WORD
+def names_in_query(texts: Iterable[object], is_marked: bool) -> set[str]:
+    """Returns the variables in these texts. In pandas's `query`, only those with `@` are."""
+    pattern = _MARKED if is_marked else _WORD
     words = (word for text in texts if isinstance(text, str) for word in pattern.findall(text))
     return set(itertools.filterfalse(keyword.iskeyword, words))
 
@@ -28,12 +28,13 @@ def queried_names(code: CodeType) -> set[str]:
     """Returns the names in the texts that a function's own instructions give to such calls."""
     if _CALLS.isdisjoint(code.co_names):
         return set()
-    found, steps = _names(code.co_consts, "query"), list(dis.get_instructions(code))
+    found, steps = set[str](), list(dis.get_instructions(code))
     for at, step in enumerate(steps):
         if step.opcode in dis.hasname and step.argval in _CALLS:
             rest = itertools.islice(steps, at, None)
             given = itertools.takewhile(lambda later: not later.opname.startswith("CALL"), rest)
-            found |= _names((s.argval for s in given if s.opcode in dis.hasconst), step.argval)
+            texts = (later.argval for later in given if later.opcode in dis.hasconst)
+            found |= names_in_query(texts, is_marked=step.argval == "query")
     return found
 
 
@@ -76,7 +77,7 @@ def spell_out_queries(function: ast.FunctionDef, code: CodeType) -> None:
             continue
         given = [*call.args, *(argument.value for argument in call.keywords)]
         texts = list(_texts_in(given if name in QUERIES_IN_WHERE else given[:1]))
-        names = _names(texts, name)
+        names = names_in_query(texts, is_marked=name == "query")
         if not texts and _may_take_any_text(call, name):
             names = set(filter(str.isidentifier, variables))
         if names:

@@ -1,8 +1,10 @@
 """Gives a worker several of an indexed source's quick iterations as one task.
 
 The state is checked before and after such a *chunk*, and each iteration is seeded as it is alone.
+A chunk stays inside one batch, so the state is known wherever the user can see or change it.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -35,10 +37,16 @@ def size_for(each_s: float, each_bytes: float) -> int:
 def size_after(result: Result) -> int:
     """The same, for iterations like those that gave this result."""
     evidence = result.details
-    if not isinstance(evidence, Evidence) or evidence.has_acted or evidence.accesses.values:
+    if not isinstance(evidence, Evidence) or evidence.has_acted:
         return 1
     size = result.value.size + len(result.value.head)
     return size_for(evidence.seconds / evidence.count, size / evidence.count)
+
+
+def size_at(number: int, most: int, batch_size: int) -> int:
+    """Returns the size of the chunk that starts here. Those of one batch are about equal."""
+    left = batch_size - number % batch_size
+    return math.ceil(left / math.ceil(left / most))
 
 
 class Elements:

@@ -286,7 +286,7 @@ class Controller:
         self._waited_s = self._channel.waited_s
 
     def _consider_workers(self, iteration: _LeaderIteration, variables: dict[str, Any]) -> None:
-        at_once = self._sender.most if self._rewrite.allows_chunks else 1
+        at_once = self._limits.batch_size if self._rewrite.allows_chunks else 1
         verdict = "workers" if self._limits.is_proven else self._warm_up.verdict(at_once)
         if verdict == "light" and not runtime.streams.has_drawn:
             return self._go_light()  # With no draws to keep apart, seeding only costs time.

@@ -71,15 +71,13 @@ class CountedIteration(Iteration):
         self.swallowed: BaseException | None = None  # An error that only a worker would meet.
 
     def __enter__(self) -> Iteration:
-        if runtime.streams.in_payload:
-            runtime.streams.to_cursor()
+        runtime.streams.end_payload()
         self._was_full, runtime.full = runtime.full, False
         runtime.current, runtime.place = self, [self.number, 0]
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        if runtime.streams.in_payload:
-            runtime.streams.to_cursor()
+        runtime.streams.end_payload()
         runtime.streams.just_seeded.clear()
         runtime.streams.seeded_for_tail.clear()
         if runtime.after_iteration:

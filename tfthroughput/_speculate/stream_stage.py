@@ -153,7 +153,7 @@ class StreamStage(Stage):
         if self._chunk_size > 1 and not (self._audit.is_near or self._untimed):
             edits = [edit.iteration or 0 for edit in list(self._status.edits.values())]
             if numbers[0] >= max([self._job.limits.skip, *edits]):
-                count = min(self._chunk_size, self._status.block_count())
+                count = chunks.size_at(numbers[0], self._chunk_size, self._job.limits.batch_size)
         self._numbers = numbers[count:]
         iterations.submit(numbers[0], lambda _: count)
 

@@ -104,8 +104,6 @@ class Validation:
             why = "a memo keeps a result that is random, or that depends on more than its key"
             return Objection(why, differs=True)
         accesses = inspection.identified(evidence.accesses)
-        if accesses.values and evidence.count > 1:  # The user's object is to show each in turn.
-            return Objection(None)
         if runtime.tracker and (name := runtime.tracker.history.conflict(accesses)):
             return Objection(CHANGES.format(name))
         is_in_segment = not evidence.is_element and proposal.result.value.inline is None

@@ -11,8 +11,6 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from tfthroughput._rewrite.calls import ANY_ATTRIBUTE, ANY_ENTRY
 from tfthroughput._rewrite.text import nested_code
 from tfthroughput._state.code import (
@@ -25,6 +23,7 @@ from tfthroughput._state.code import (
     strings_in,
 )
 from tfthroughput._state.kinds import image_iterator_methods, is_dispatcher
+from tfthroughput._state.texts import Texts
 from tfthroughput._state.working_folder import WORKING_FOLDER, label_of
 from tfthroughput._util import libraries
 from tfthroughput._util.machine import LIMITS
@@ -35,7 +34,6 @@ _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _MOVES = ("chdir", "fchdir")
 _TO_PARENTS = ("super", "__mro__", "mro", "__base__", "__bases__")
 _ANY_GLOBAL = {"globals", "eval", "exec"}
-_MAY_QUERY = ("get_where_list", "query", "read_where")
 # What Python, IPython and this package put among the builtins. Any other name is the script's.
 _BUILT_IN = {
     *(n for n, v in vars(builtins).items() if type(v) in (type, types.BuiltinFunctionType)),
@@ -85,6 +83,7 @@ class CodeWalk:
         self._modules: list[types.ModuleType] = []  # The user's.
         self._assignable: set[str] = set()  # What may come to be an attribute of either.
         self._parts: list[Any] = []
+        self._texts: Texts | None = None
 
     def _visit(self, value: Any, name: str = "") -> None:
         raise NotImplementedError
@@ -139,6 +138,16 @@ class CodeWalk:
                 elif type(value) is types.ModuleType and value not in self._library_modules:
                     self._library_modules += [value] if is_library(value.__name__) else []
 
+    def _follow_texts(self, texts: Texts) -> None:
+        self.names |= texts.attributes(self.names)
+        for namespace, name in texts.globals():
+            self._slot(namespace, name, name)
+        for module in map(sys.modules.get, texts.modules(self.names)):
+            is_new = module not in self._modules and module is not sys.modules["__main__"]
+            if is_new and type(module) is types.ModuleType and _is_users_file(module):
+                self._waiting.append((module.__name__, module))
+        self._follow_named()
+
     def _slot(self, owner: Any, name: str, label: str) -> None:
         if self._follows_code and (id(owner), name) not in self.slots:
             slot = self.slots[id(owner), name] = Slot(owner, name)
@@ -192,6 +201,9 @@ class CodeWalk:
         names = names_in(code)
         self.names |= names.all
         self.has_handlers |= names.catches
+        if self._texts:
+            self._texts.add(strings_in(code))
+            self._texts.add_function(names.all, namespace)
         self._assignable |= names.stored_outside.difference(names.globals)
         for name in names.globals:
             if name in namespace or (name in names.stored_outside and name not in vars(builtins)):
@@ -213,17 +225,8 @@ class CodeWalk:
                 self._look_up_by_text(code, namespace)
             if not names.all.isdisjoint(ANY_MODULE):
                 self._import_by_text(strings_in(code))
-            if namespace.get("__name__") != "__main__":  # A copy lacks what is not found of that.
-                self._follow_own_module(code, namespace)
-
-    def _follow_own_module(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        """For `sys.modules[__name__]` and its like, and for a query that is kept elsewhere."""
-        if reaches_own_module(code):
-            self._visit(sys.modules.get(namespace.get("__name__", "")))
-        may_query = not names_in(code).all.isdisjoint(_MAY_QUERY)
-        for name, value in sorted(namespace.items()) if may_query else ():
-            if isinstance(value, str | int | float | np.number) and not name.startswith("__"):
-                self._slot(namespace, name, name)
+            if reaches_own_module(code) and (home := namespace.get("__name__", "")) != "__main__":
+                self._visit(sys.modules.get(home))
 
     def _import(self, statement: Import, package: str | None) -> None:
         module = statement.module
@@ -251,9 +254,7 @@ class CodeWalk:
         """Follows the user's modules whose names start with one of these strings."""
         starts = tuple(text for text in strings if len(text) > 2)
         for name in sorted(name for name in list(sys.modules) if name.startswith(starts)):
-            if "__file__" in (space := getattr(sys.modules[name], "__dict__", {})) and _is_users(
-                space
-            ):
+            if _is_users_file(sys.modules[name]):
                 self._visit(sys.modules[name])
 
     def _class(self, kind: type, is_called: bool) -> None:
@@ -301,6 +302,11 @@ class CodeWalk:
 def _is_users(namespace: dict[str, Any]) -> bool:
     """Tells whether these are the globals of a module that is not an installed package's."""
     return is_user_file(namespace.get("__file__") or "<script>")
+
+
+def _is_users_file(module: object) -> bool:
+    namespace = getattr(module, "__dict__", {})
+    return "__file__" in namespace and _is_users(namespace)
 
 
 def _is_data(member: object) -> bool:

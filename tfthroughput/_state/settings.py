@@ -143,7 +143,7 @@ def _note_change(module: str, name: str, old: Any, new: Any) -> None:
 
 def changed(packages: Iterable[str]) -> list[tuple[str, str, Any]]:
     """Returns the settings of these libraries, and of Pillow, that are not as after an import."""
-    wanted = {*packages, "PIL"} - {"logging", "sys"}
+    wanted = {*packages, "PIL"} - {"logging", "sys", "warnings"}
     has_own = (name for name, entry in _wanted.items() if entry[1] or name.startswith("PIL."))
     imports.import_again(name for name in has_own if name.partition(".")[0] in wanted)
     found = ((*place, new) for place, (old, new) in sorted(_changed.items()) if old != new)

@@ -43,6 +43,7 @@ from tfthroughput._state.kinds import (
     is_trainable,
     package_of,
 )
+from tfthroughput._state.texts import Texts
 from tfthroughput._util import libraries
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_library
@@ -80,7 +81,8 @@ class Walk(CodeWalk):
         sees_handles: Whether a handle without a position differs from None, or from no attribute.
         finds_tables: Whether to leave tables of plain data to `tables`. The default is to, unless
             there are `digests`.
-        finds_patches: Whether to take in the functions that the script has put into libraries.
+        finds_patches: Whether to take in the functions that the script has put into libraries,
+            and what only a text names.
         stop_at: Objects not to look into, as a number for each `id`.
 
     Attributes:
@@ -118,6 +120,7 @@ class Walk(CodeWalk):
         self._reads_random = reads_random
         self._kept, self._ignored, self._lasting = digests, ignored, lasting or {}
         self._depth, self._finds_patches = depth, finds_patches
+        self._texts = Texts() if finds_patches and follows_code else None
         self._reader = ArrayReader(digests, depth)
         self.memos: list[Any] = []
         self._memo_names, self.memo_dicts = memo_names, list[dict[Any, Any]]()
@@ -151,6 +154,8 @@ class Walk(CodeWalk):
                 self._follow_named()
             if self._finds_patches and not self._waiting:
                 self._follow_patches()
+            if self._texts and not self._waiting:
+                self._follow_texts(self._texts)
             if self.unused and not self._waiting:
                 self._follow_models()
             while self._flags and not self._waiting:  # All the names have come up by now.
@@ -211,6 +216,8 @@ class Walk(CodeWalk):
             value = None
         kind, parts = type(value), self._parts
         if kind in large.ATOMS:
+            if self._texts and kind is str and not self._long:
+                self._texts.add((value,))
             is_long = self._kept and (kind is str or kind is bytes) and len(value) > _LONG_TEXT
             parts.append(self._kept.fixed(value, large.atoms_digest) if is_long else value)  # type: ignore[union-attr]
         elif kind is tuple:
@@ -352,6 +359,8 @@ class Walk(CodeWalk):
         if len(items) < large.LONG:
             if large.all_atoms(items):
                 self._parts.append(tuple(items))
+                if self._texts and not self._long:
+                    self._texts.add(items)
                 return
         elif self._depth == "outline":
             return

@@ -160,7 +160,7 @@ LIBRARIES: dict[str, Library] = {
             _calls("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
             Setting("sys", "recursion", lambda m: m.getrecursionlimit(), helpers.allow_recursion),
             Setting("time", "zone", lambda m: m.tzname, lambda m, _: getattr(m, "tzset", bool)()),
-            Setting("warnings", "filters", helpers.raising_filters, helpers.set_filters),
+            Setting("warnings", "filters", helpers.named_filters, helpers.set_filters),
             _attribute("xml.etree.ElementTree", "_namespace_map"),
         ),
         registries=(("sqlite3", "converters"), ("sqlite3", "adapters")),

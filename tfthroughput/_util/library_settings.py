@@ -82,12 +82,11 @@ def allow_recursion(sys_module: Any, depth: int) -> None:
     sys_module.setrecursionlimit(max(depth, sys_module.getrecursionlimit()))
 
 
-def raising_filters(warnings: Any) -> list[tuple[Any, ...]]:
-    """Returns the filters up to the last that raises, with each category by its name."""
-    last = max((n for n, entry in enumerate(warnings.filters) if entry[0] == "error"), default=-1)
+def named_filters(warnings: Any, count: int | None = None) -> list[tuple[Any, ...]]:
+    """Returns the warning filters, or the first of them, with each category by its name."""
     return [
         (action, _pattern(message), (kind.__module__, kind.__qualname__), _pattern(module), line)
-        for action, message, kind, module, line in warnings.filters[: last + 1]
+        for action, message, kind, module, line in warnings.filters[:count]
     ]
 
 
