@@ -15,6 +15,7 @@ import pytest
 import scipy.stats
 
 from tfthroughput._core import seeding, twister
+from tfthroughput._core.streams import RandomStreams
 from tfthroughput._state import large, watched
 from tfthroughput._state.live_walk import LiveWalk, LiveWalks
 from tfthroughput._state.walk import Walk
@@ -243,7 +244,7 @@ def test_a_stream_that_is_put_aside_goes_on_where_it_was(make, draw, earlier):
 def test_each_payload_gets_a_twister_of_its_own_with_no_spare_draw(kind):
     plain, generator = kind(5), kind(5)
     normal = "gauss" if kind is random.Random else "normal"
-    streams, draws = seeding.RandomStreams(), []
+    streams, draws = RandomStreams(), []
     streams.held = [generator]
     for number in range(4000):
         assert getattr(generator, normal)(0, 1) == getattr(plain, normal)(0, 1)
@@ -259,7 +260,7 @@ def test_each_payload_gets_a_twister_of_its_own_with_no_spare_draw(kind):
 @pytest.mark.parametrize("kind", [np.random.PCG64, np.random.PCG64DXSM, np.random.Philox])
 def test_each_payload_draws_numbers_of_its_own_and_leaves_the_stream_alone(kind):
     plain, generator = (np.random.Generator(kind(5)) for _ in "pg")
-    streams, draws = seeding.RandomStreams(), []
+    streams, draws = RandomStreams(), []
     streams.held = [generator.bit_generator]
     for number in range(4000):
         assert generator.random(dtype="f") == plain.random(dtype="f")  # It keeps half of a draw.

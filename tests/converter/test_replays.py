@@ -428,6 +428,29 @@ def seeded_for_each_of_a_pair():
         yield image * mask + np.random.rand()
 
 
+def seed_both(number):
+    np.random.seed(number)
+    random.seed(number)
+
+
+def drawing_after_a_running_total():
+    total = 0.0
+    for number in range(30):
+        seed_both(number)
+        value = noisy(load(number)) + np.random.rand()
+        total += value
+        yield total + random.random() + np.random.rand()
+
+
+def drawing_patches():
+    for number in range(30):
+        np.random.seed(number)
+        value = load(number) + np.random.rand()
+        random.seed(number)
+        for _ in range(2):
+            yield value + np.random.rand() + random.random()
+
+
 class CountingAfterItSeeds:
     calls = 0
 
@@ -444,6 +467,15 @@ class CountingAfterItSeeds:
         return image + np.random.rand()
 
 
-@pytest.mark.parametrize("source", [seeded_apart, seeded_for_each_of_a_pair, CountingAfterItSeeds])
+@pytest.mark.parametrize(
+    "source",
+    [
+        seeded_apart,
+        seeded_for_each_of_a_pair,
+        drawing_after_a_running_total,
+        drawing_patches,
+        CountingAfterItSeeds,
+    ],
+)
 def test_a_samples_own_seed_lasts_across_the_cursors_lines(source):
     assert np.array_equal(list(Loader(source(), workers=2)), list(source()))

@@ -1,10 +1,4 @@
-"""Gives the cursor and the payload separate random streams.
-
-The cursor draws from the streams as they stand, so every process sees the same shuffles. On the way
-into a payload each stream is put aside and reseeded from its own state and the number of the loop
-iteration, and on the way out it is put back. An iteration's draws are then the same in any process,
-and streams that the source seeded alike stay alike.
-"""
+"""Reads, sets and seeds random generators of any kind, and the entropy that new ones get."""
 
 import contextlib
 import copy
@@ -24,7 +18,7 @@ from tfthroughput._util.libraries import LIBRARIES
 from tfthroughput._util.log import tolerating
 
 SHARED: tuple[Any, ...] = (np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
-_PCG = np.random.PCG64, np.random.PCG64DXSM  # Any 128 bits are a state of theirs.
+PCG = np.random.PCG64, np.random.PCG64DXSM  # Any 128 bits are a state of theirs.
 _STREAMS = {package: row.stream for package, row in LIBRARIES.items() if row.stream}
 SELF_SEEDING = frozenset(_STREAMS)
 _library_seeds: dict[str, int] = {}  # What each of those was last seeded with.
@@ -96,7 +90,7 @@ def random_state(generator: Any) -> Any:
 
 def quick_state(generator: Any) -> Any:
     """Returns a state for `set_random_state` in this process, sooner than `random_state` does."""
-    if type(generator) in _PCG:
+    if type(generator) in PCG:
         return generator.state
     return twister.read(generator) or random_state(generator)
 
@@ -132,11 +126,11 @@ def digest_of(generator: Any) -> bytes:
 
 def quick_digest(generator: Any) -> bytes:
     """Like `digest_of`, but only for comparing with its own results."""
-    return _quick_digest_of(generator, quick_state(generator))
+    return quick_digest_of(generator, quick_state(generator))
 
 
-def _quick_digest_of(generator: Any, state: Any) -> bytes:
-    return repr(state).encode() if type(generator) in _PCG else state_digest(state)
+def quick_digest_of(generator: Any, state: Any) -> bytes:
+    return repr(state).encode() if type(generator) in PCG else state_digest(state)
 
 
 def mix(*parts: object) -> int:
@@ -157,17 +151,6 @@ def reseed(generator: Any, key: int) -> None:
             reseed(generator._bit_generator, key)
     else:
         generator.state = type(generator)(key).state
-
-
-def _branch_off(generator: Any, state: Any, *key: object) -> None:
-    """Gives a generator draws that follow from its state and the key, as quickly as it can."""
-    if type(state) is bytes:
-        twister.fill(generator, xxh3_128_digest(state) + repr(key).encode())
-    elif type(generator) in _PCG:
-        place = state["state"] | {"state": mix(*state["state"].values(), *key)}
-        generator.state = state | {"state": place, "has_uint32": 0}
-    else:
-        reseed(generator, mix(state_digest(state), *key))
 
 
 def seed_all(
@@ -238,62 +221,6 @@ class _Entropy:
 
 
 entropy = _Entropy()
-# By `id`, for generators that the source held as a later epoch began: that epoch's key. Payloads
-# leave them where they were, so without it each epoch would repeat the last one's draws.
-epoch_keys: dict[int, tuple[int]] = {}
-
-
-class RandomStreams:
-    """Switches the random generators between the cursor's streams and a payload's."""
-
-    def __init__(self) -> None:
-        self.held: list[Any] = []
-        self.in_payload = False
-        self.has_drawn = False
-        self.just_seeded: set[int] = set()
-        self.seeded_for_tail: set[int] = set()  # Apart, since workers skip the tail's draws.
-        self._aside: list[tuple[Any, Any, bytes]] = []
-        self._entropy = entropy.place
-        self._paused: dict[int, tuple[Any, Any]] = {}  # By `id`: the cursor's and payload's states.
-
-    def end_payload(self) -> None:
-        """Comes at either end of an iteration. No later payload goes on from this one's draws."""
-        if self.in_payload:
-            self.to_cursor()
-        self._paused.clear()
-
-    def to_payload(self, key: object, in_iteration: bool, watch: bool) -> None:
-        self.in_payload, self._entropy = True, entropy.place
-        entropy.restart((self._entropy, key))
-        seeded = self.just_seeded if in_iteration else self.seeded_for_tail
-        for generator in (*SHARED, *self.held):
-            state = quick_state(generator)
-            # What follows a call of `seed` gets the very draws that the source asked for.
-            if (identity := id(generator)) not in seeded:
-                paused = self._paused.get(identity)
-                if paused and state_digest(paused[0]) == state_digest(state):
-                    set_random_state(generator, paused[1])  # The cursor has not used it meanwhile.
-                else:
-                    _branch_off(generator, state, key, *epoch_keys.get(identity, ()))
-            start = quick_digest(generator) if watch else b""
-            self._aside.append((generator, state, start))
-        self.seeded_for_tail.clear()
-        if in_iteration:
-            self.just_seeded.clear()
-
-    def cursor_digests(self, generators: Iterable[Any]) -> list[bytes]:
-        """Returns the `quick_digest` of each generator's state outside any payload."""
-        aside = {id(one): _quick_digest_of(one, state) for one, state, _ in self._aside}
-        return [aside.get(id(generator)) or quick_digest(generator) for generator in generators]
-
-    def to_cursor(self) -> None:
-        self.has_drawn |= entropy.place[1] > 0
-        self.in_payload, entropy.place = False, self._entropy
-        while self._aside:
-            generator, state, start = self._aside.pop()
-            self.has_drawn |= bool(start) and start != quick_digest(generator)
-            self._paused[id(generator)] = state, quick_state(generator)
-            set_random_state(generator, state)
 
 
 @contextlib.contextmanager

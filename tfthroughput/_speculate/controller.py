@@ -322,8 +322,7 @@ class Controller:
             self._ask_for_restart(may_jump=True, is_proven=True)
 
     def _go_light(self) -> None:
-        if runtime.streams.in_payload:
-            runtime.streams.to_cursor()
+        runtime.streams.to_cursor()
         runtime.is_seeding = False
         self._go_serial(None, None)
 
@@ -353,7 +352,7 @@ class Controller:
         self._warm_up.add(
             next(spent), next(spent), [variables.get(name) for name in iteration.region.outputs]
         )
-        inspection = iteration.inspection
+        inspection, iteration.streams_left = iteration.inspection, runtime.streams.left_for_tail()
         if not self.auditor.end(iteration.region, variables):
             self.proposals.clear()
             self._validation.forgive()
@@ -362,8 +361,6 @@ class Controller:
             is_whole = not self._limits.may_jump and not self._limits.is_proven
             # A payload that draws cannot be judged by the clock: the seed must decide the data.
             is_small = self._rewrite.is_light and self._warm_up.result_bytes < _LIGHT_BYTES
-            if runtime.streams.in_payload:
-                runtime.streams.to_cursor()
             if is_whole and is_small and runtime.streams.has_drawn:
                 self._go_light()
         if inspection and inspection.before and not iteration.region.has_cursor:
@@ -430,7 +427,7 @@ class Controller:
         if evidence.memo_values:
             values = memo_log.unpickled(evidence.memo_values, inspection.resolve)
             memo_log.add(inspection.walk.memo_dicts, evidence.memo_entries, values)
-        iteration.jump = evidence.jump
+        iteration.jump, iteration.streams_left = evidence.jump, evidence.streams_left
         checks_s = iteration.checks_s + time.thread_time() - start_s
         times = evidence.seconds, checks_s, start_s - iteration.opened_s
         if (verdict := self._warm_up.review(*times, proposal.workers)) == "light":

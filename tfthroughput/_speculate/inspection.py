@@ -83,8 +83,7 @@ class Inspection:
         return accesses.renumbered(lambda number: id(self._objects[number]))
 
     def after(self, variables: dict[str, Any]) -> dict[str, bytes]:
-        if runtime.streams.in_payload:
-            runtime.streams.to_cursor()
+        runtime.streams.to_cursor()
         large.distrust_after(self.walk.names)
         cursors = self._values(self._region.cursors, variables)
         self.walk = self._walks.walk(self._inputs | {f"{name} ": v for name, v in cursors.items()})

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from tfthroughput._core import opaque, seeding
+from tfthroughput._core import opaque, seeding, streams
 from tfthroughput._exec.channel import Channel, Job
 from tfthroughput._exec.messages import Acts, Ready
 from tfthroughput._rewrite.build import Rewrite
@@ -222,12 +222,12 @@ class SourceJob(Job):
         runtime.settings = OwnSettings(walk.names | walk.called)
         memos.held = walk.random_generators
         unseeded = self.snapshot.unseeded if self.seeds_the_unseeded else ()
-        seeding.epoch_keys.clear()
+        streams.epoch_keys.clear()
         for generator in walk.random_generators:
             if (state := seeding.digest_of(generator)) in unseeded:
                 seeding.reseed(generator, seeding.mix(self.key, "unseeded", unseeded.index(state)))
             if self.is_later_epoch:
-                seeding.epoch_keys[id(generator)] = (self.held_key,)
+                streams.epoch_keys[id(generator)] = (self.held_key,)
         stale = [g for g in walk.random_generators if seeding.digest_of(g) in self.stale]
         libraries = seeding.import_self_seeding(walk.libraries)
         seeding.seed_all(self.key, stale, libraries, self.held_key)

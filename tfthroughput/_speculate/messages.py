@@ -57,6 +57,7 @@ class Evidence:
         memo_values: A pickle of the values of those that it added.
         settings: The library settings that the source may change, as it ended.
         count: The iterations that it stands for.
+        streams_left: The random streams that the tail is to go on with.
     """
 
     before: dict[str, bytes]
@@ -72,6 +73,7 @@ class Evidence:
     memo_values: bytes | None
     settings: dict[str, str]
     count: int
+    streams_left: dict[int, Any]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from tfthroughput._core import seeding
+from tfthroughput._core.streams import RandomStreams
 from tfthroughput._rewrite import calls
 from tfthroughput._rewrite.build import Rewrite
 from tfthroughput._rewrite.normalise import RUNTIME
@@ -144,7 +145,7 @@ class Repeats:
                 gc.enable()
 
 
-class _Streams(seeding.RandomStreams):
+class _Streams(RandomStreams):
     """Keeps its own changes to the generators out of the count."""
 
     def __init__(self, repeats: Repeats) -> None:
@@ -157,6 +158,8 @@ class _Streams(seeding.RandomStreams):
         self._repeats.look(is_counted=False)
 
     def to_cursor(self) -> None:
+        if not self.in_payload:
+            return
         self._repeats.look()
         super().to_cursor()
         self._repeats.look(is_counted=False)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfthroughput._core import seeding
+from tfthroughput._core.streams import RandomStreams
 from tfthroughput._exec.channel import Stopped
 from tfthroughput._rewrite.emit import Region
 from tfthroughput._speculate.once import Lines
@@ -69,17 +70,16 @@ class CountedIteration(Iteration):
     def __init__(self, number: int, region: Region) -> None:
         self.number, self.region = number, region
         self.swallowed: BaseException | None = None  # An error that only a worker would meet.
+        self.streams_left: dict[int, Any] = {}
 
     def __enter__(self) -> Iteration:
-        runtime.streams.end_payload()
+        runtime.streams.begin_iteration()
         self._was_full, runtime.full = runtime.full, False
         runtime.current, runtime.place = self, [self.number, 0]
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        runtime.streams.end_payload()
-        runtime.streams.just_seeded.clear()
-        runtime.streams.seeded_for_tail.clear()
+        runtime.streams.end_iteration(self.streams_left)
         if runtime.after_iteration:
             runtime.after_iteration(self.number)
         runtime.full, runtime.pins = self._was_full, 0
@@ -101,7 +101,7 @@ class _Finishing(Iteration):
     """Goes round the whole of the split function."""
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        if runtime.streams.in_payload and not runtime.current:
+        if not runtime.current:
             runtime.streams.to_cursor()
 
 
@@ -162,7 +162,7 @@ class Runtime:
             next_iteration is not None,
         )
         self.pins, self.is_top, self.is_watching = 0, False, False
-        self.streams, self.cursor = seeding.RandomStreams(), _Cursor()
+        self.streams, self.cursor = RandomStreams(), _Cursor()
         self.current: CountedIteration | None = None
         self._is_stepping = self._is_in_step = False
         self.freeze: Callable[[bool], None] | None = None
@@ -208,8 +208,7 @@ class Runtime:
 
     def pin(self) -> tuple[bool, bool]:
         before = self.full, self.streams.in_payload
-        if before[1]:
-            self.streams.to_cursor()
+        self.streams.to_cursor()
         if self.freeze and not self.pins:
             self.freeze(False)
         self.full, self.pins = True, self.pins + 1
@@ -272,10 +271,8 @@ class Runtime:
             self.current.swallowed = error
 
     def note_seed(self, generator: Any) -> None:
+        self.streams.note_seed(generator, self.current is not None)
         if not self.streams.in_payload:
-            self.streams.just_seeded.add(id(generator))
-            if self.current is None:
-                self.streams.seeded_for_tail.add(id(generator))
             self.seeded.add(id(generator))
 
 

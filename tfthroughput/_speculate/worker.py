@@ -148,6 +148,7 @@ class _OwnIteration(CountedIteration):
                 added or None,
                 runtime.settings.read(),
                 self._numbers.index(self.number) + 1,
+                runtime.streams.left_for_tail(),
             )
             self._result = Result(self._task.number, value, evidence)
 
