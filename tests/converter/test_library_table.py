@@ -41,7 +41,7 @@ def test_a_row_names_only_what_its_library_has(package):
             loaded = importlib.import_module(KERAS_HOMES.get(module, module))
             assert [name for name in names.split() if not has(loaded, name)] == []
     for setting in row.settings:
-        if setting.module not in ELSEWHERE:
+        if setting.module not in ELSEWHERE and not setting.is_minor:
             module = importlib.import_module(setting.module)
             before = pickle.dumps(setting.get(module))
             setting.set(module, pickle.loads(before))

@@ -479,3 +479,58 @@ class CountingAfterItSeeds:
 )
 def test_a_samples_own_seed_lasts_across_the_cursors_lines(source):
     assert np.array_equal(list(Loader(source(), workers=2)), list(source()))
+
+
+@contextlib.contextmanager
+def seeded_for_a_moment(seed):
+    states = np.random.get_state(), random.getstate()
+    seed_both(seed)
+    yield
+    np.random.set_state(states[0])
+    random.setstate(states[1])
+
+
+def reproducible_indices():
+    for step in range(30):
+        with seeded_for_a_moment(step):
+            index = np.random.randint(100) + random.randrange(100)
+        yield index
+
+
+def test_a_stream_that_a_sampler_seeds_and_puts_back_gives_each_payload_new_draws():
+    def batches():
+        for index in reproducible_indices():
+            yield load(index), np.random.rand(), random.random()
+
+    indices, *columns = zip(*Loader(batches(), workers=2, seed=1), strict=True)
+    assert list(indices) == list(reproducible_indices())
+    assert [len(set(column)) for column in columns] == [30, 30]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_transforms_of_one_seeded_compose_are_not_taken_for_a_pair(seed):
+    library = pytest.importorskip("albumentations")
+    steps = library.Compose([library.Resize(20, 24, p=0.5), library.Rotate(p=0.8)], seed=seed)
+
+    def images():
+        for number in range(COUNT):
+            yield steps(image=np.full((30, 30, 3), load(number), "u1"))["image"].max()
+
+    assert list(Loader(images(), workers=2)) == list(range(COUNT))
+
+
+def test_two_composes_with_one_seed_stay_a_pair_in_zipped_generators():
+    library = pytest.importorskip("albumentations")
+
+    def crops(steps):
+        for number in range(COUNT):
+            load(number)
+            yield int(steps(image=np.arange(10000.0, dtype="f").reshape(100, 100))["image"][0, 0])
+
+    def pairs(ones, others):
+        yield from zip(crops(ones), crops(others), strict=True)
+
+    both = (library.Compose([library.RandomCrop(2, 2)], seed=3) for _ in range(2))
+    with pytest.warns(ConverterWarning, match="repeats random draws"):
+        ones, others = zip(*Loader(pairs(*both), workers=2), strict=True)
+    assert ones == others and len(set(ones)) > COUNT / 2

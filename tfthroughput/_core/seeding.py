@@ -249,8 +249,8 @@ def shared_digest(with_entropy: bool = True) -> bytes:
     return xxh3_128_digest(quick_digest(SHARED[0]) + quick_digest(SHARED[1]) + place)
 
 
-def control_entropy(on_seed: Callable[[Any], None]) -> None:
-    """Routes this process's entropy through `entropy`, and reports calls of `seed`."""
+def control_entropy(on_seed: Callable[[Any], None], on_restore: Callable[[Any], None]) -> None:
+    """Routes this process's entropy through `entropy`, and reports what sets a shared stream."""
     np.random.bit_generator.randbits = entropy.bits  # type: ignore[attr-defined]
     seed_instance = random.Random.seed
 
@@ -265,5 +265,14 @@ def control_entropy(on_seed: Callable[[Any], None]) -> None:
         SHARED[1].seed(a, version)
         on_seed(SHARED[1])
 
+    def restore_numpy(state: Any) -> None:
+        SHARED[0].set_state(state)
+        on_restore(SHARED[0])
+
+    def restore_python(state: Any) -> None:
+        SHARED[1].setstate(state)
+        on_restore(SHARED[1])
+
+    np.random.set_state, random.setstate = restore_numpy, restore_python
     random.Random.seed = seed  # type: ignore[method-assign]
     np.random.seed, random.seed = seed_numpy, seed_python

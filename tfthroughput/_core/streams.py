@@ -63,6 +63,12 @@ class RandomStreams:
             if not in_iteration:
                 self._seeded_for_tail.add(id(generator))
 
+    def note_restore(self, generator: Any) -> None:
+        """A stream that is put back after a seed is where it was for the last payload."""
+        if not self.in_payload:
+            for seeded in (self._just_seeded, self._seeded_for_tail, self._seeded_for_iteration):
+                seeded.discard(id(generator))
+
     def begin_iteration(self) -> None:
         self.to_cursor()
         self._paused, self._seeded_for_iteration = {}, self._just_seeded.copy()

@@ -69,7 +69,7 @@ class Program:
         """The functions that may run when the root iterates over something."""
         nexts = self.named.get("__next__", [])
         generators = [f for f in self.all.values() if f.is_generator and not self._is_eager(f)]
-        return [f for f in [*generators, *nexts] if f is not self.root]
+        return [f for f in [*generators, *nexts] if f is not self.root and not f.is_context]
 
     @cached_property
     def memos(self) -> frozenset[str]:
@@ -130,10 +130,17 @@ class Function:
             self.refusal = refusal
             return None
 
+    def _has_decorator(self, name: str) -> bool:
+        return name in map(name_of, self.text.tree.decorator_list if self.text else [])
+
+    @property
+    def is_context(self) -> bool:
+        """Whether it runs round the body of a `with`, and so is all cursor or all payload."""
+        return self._has_decorator("contextmanager")
+
     @cached_property
     def is_method(self) -> bool:
-        decorators = self.text.tree.decorator_list if self.text else []
-        is_static = "staticmethod" in map(name_of, decorators)
+        is_static = self._has_decorator("staticmethod")
         return self.parameters[:1] == ["self"] or (self.is_in_class and not is_static)
 
     @cached_property

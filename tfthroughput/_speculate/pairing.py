@@ -28,7 +28,9 @@ from tfthroughput._rewrite.normalise import RUNTIME
 from tfthroughput._rewrite.text import Refusal
 from tfthroughput._speculate.inspection import Inspection, walks_for
 from tfthroughput._speculate.runtime import CountedIteration, runtime
+from tfthroughput._state.kinds import package_of
 from tfthroughput._state.walk import Uncheckable, Walk
+from tfthroughput._util import libraries
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_user_file
 
@@ -38,6 +40,7 @@ _MOST_LOOKS = 48  # At one place.
 _FEWEST_ELEMENTS = 3  # A generator that the first one makes is switched only from the second.
 _NAMES = calls.REWINDS | {"RandomState", "Random", "default_rng", "bit_generator", "deepcopy"}
 _GENERATORS = (random.Random, np.random.BitGenerator)
+_SEED_ALIKE = libraries.packages(lambda row: row.seeds_alike)
 _UNPAIRED = "it repeats random draws that were made before, which workers would not"
 _DRAW_ONCE = "Make those draws once, and use them for both."
 
@@ -45,6 +48,19 @@ _DRAW_ONCE = "Make those draws once, and use them for both."
 def may_repeat_draws(walk: Walk) -> bool:
     """Says whether the source is worth following, which slows it down."""
     return len(walk.random_generators) > 1 or not _NAMES.isdisjoint(walk.names)
+
+
+def _library_holders(walk: Walk) -> dict[int, bytes]:
+    """By `id`, the class that holds each generator, where only those of one class can be a pair."""
+    return {
+        id(
+            part.bit_generator if type(part) is np.random.Generator else part
+        ): kind.__name__.encode()
+        for value in walk.objects
+        if (kind := type(value)).__dictoffset__ and package_of(value) in _SEED_ALIKE
+        for part in vars(value).values()
+        if isinstance(part, np.random.Generator | random.Random)
+    }
 
 
 def _place_of(frame: FrameType) -> Place:
@@ -72,7 +88,8 @@ class _Count:
 class Repeats:
     """Follows a run, and counts for each place in the code what it does to the generators."""
 
-    def __init__(self, held: Iterable[Any]) -> None:
+    def __init__(self, walk: Walk) -> None:
+        held, self._holders = walk.random_generators, _library_holders(walk)
         self.counts: dict[Place, _Count] = collections.defaultdict(_Count)
         self._place: Place | None = None
         self._is_known: dict[int, bool] = {}  # Of where each generator that it moved has got to.
@@ -90,7 +107,8 @@ class Repeats:
         self._watch(new for new in gc.get_objects(0) if issubclass(type(new), _GENERATORS))
         gc.collect(0)  # The next look meets only what is made from here on.
         for identity, (generator, before) in self._states.items():
-            if (state := seeding.quick_digest(generator)) != before:
+            state = self._holders.get(identity, b"") + seeding.quick_digest(generator)
+            if state != before:
                 if is_counted:
                     self._is_known[identity] = state in self._seen
                 self._states[identity] = generator, state
@@ -201,12 +219,12 @@ def unpaired(
 
     Args:
         plain: From a run of `count` elements with plain streams.
-        start: Returns a new copy's random generators, and a function that runs so many elements.
+        start: Returns the walk of a new copy, and a function that runs so many elements.
     """
     if not any(counted.repeats for counted in plain.counts.values()):
         return None
-    held, run = start()
-    switched = Repeats(held)
+    walk, run = start()
+    switched = Repeats(walk)
     with _switching(rewrite, switched), switched.counting():
         run(max(count, _FEWEST_ELEMENTS))
     for place, counted in switched.counts.items():

@@ -158,16 +158,16 @@ class _CopyJob(SourceJob):
             restore()
             is_undone = _is_as_before(loaded, walk) and not items.changed()
 
-            def start() -> tuple[list[Any], Callable[[int], Fields]]:
+            def start() -> tuple[Walk, Callable[[int], Fields]]:
                 restore()
                 copy, found = (loaded, walk) if is_undone else self.load(channel)
-                return found.random_generators, lambda elements: run(copy, elements).fields
+                return found, lambda elements: run(copy, elements).fields
 
             unsteady, unpaired = [], None
             if may_repeat and not (memo or any(needs)):
                 rewrite = self.rewrite if pairing.may_repeat_draws(outline) else None
-                held, run_again = start()
-                plain = pairing.Repeats(held)
+                found, run_again = start()
+                plain = pairing.Repeats(found)
                 with plain.counting() if rewrite else contextlib.nullcontext():
                     unsteady = differences(fields, run_again(count))
                 unpaired = pairing.unpaired(plain, count, rewrite, start) if rewrite else None

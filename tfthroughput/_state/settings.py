@@ -91,8 +91,18 @@ def current() -> Settings:
     return found
 
 
+def _without_minor(settings: Settings) -> Settings:
+    found = dict(settings)
+    for setting in libraries.all_settings():
+        if setting.is_minor and setting.module in found:
+            attributes, rows = found[setting.module]
+            found[setting.module] = attributes, rows | {setting.name: b""}
+    return found
+
+
 def have_changed(old: Settings, new: Settings) -> bool:
-    """Tells whether two readings differ by more than modules of Python's that have been loaded."""
+    """Tells whether two readings differ by more than minor ones, and new modules of Python's."""
+    old, new = _without_minor(old), _without_minor(new)
     return any(
         name in old or entry[1] or name.partition(".")[0] not in sys.stdlib_module_names
         for name, entry in new.items()
@@ -135,6 +145,7 @@ def _apply_to(name: str, module: types.ModuleType) -> None:
                 setting.set(module, pickle.loads(rows[setting.name]))
     if name == "warnings":
         large.ignore_own_warnings()
+        module.simplefilter("ignore", ResourceWarning)  # A copy's files are never closed.
 
 
 def _note_change(module: str, name: str, old: Any, new: Any) -> None:

@@ -27,6 +27,7 @@ class Setting(NamedTuple):
     """A setting that is not a public attribute of its module. Both functions get that module.
 
     Data may depend on one that has `setters`, and code that has one of those names may change it.
+    No batch is loaded again for a change to a minor one.
     """
 
     module: str
@@ -35,6 +36,7 @@ class Setting(NamedTuple):
     set: Callable[[Any, Any], object]
     is_per_thread: bool = False
     setters: str = ""
+    is_minor: bool = False
 
     def set_by(self, names: str) -> "Setting":
         return self._replace(setters=names)
@@ -84,6 +86,7 @@ class Library:
         is_inert: Whether its objects hold nothing that a batch can depend on.
         copies_generators: Whether its objects draw only from copies of the random generators that
             they hold. Such a generator stands for a seed, on which a split of the data may depend.
+        seeds_alike: Whether it gives one seed to unlike objects, such as all in a `Compose`.
     """
 
     pure_modules: str = ""
@@ -99,6 +102,7 @@ class Library:
     is_framework: bool = False
     is_inert: bool = False
     copies_generators: bool = False
+    seeds_alike: bool = False
 
 
 _OF_TORCH = Stream(
@@ -160,7 +164,10 @@ LIBRARIES: dict[str, Library] = {
             _calls("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
             Setting("sys", "recursion", lambda m: m.getrecursionlimit(), helpers.allow_recursion),
             Setting("time", "zone", lambda m: m.tzname, lambda m, _: getattr(m, "tzset", bool)()),
-            Setting("warnings", "filters", helpers.named_filters, helpers.set_filters),
+            Setting("warnings", "raising", helpers.raising_filters, helpers.set_filters),
+            Setting(
+                "warnings", "filters", helpers.named_filters, helpers.set_filters, is_minor=True
+            ),
             _attribute("xml.etree.ElementTree", "_namespace_map"),
         ),
         registries=(("sqlite3", "converters"), ("sqlite3", "adapters")),
@@ -168,6 +175,7 @@ LIBRARIES: dict[str, Library] = {
     "_cffi_backend": Library(is_inert=True),  # What its C code keeps, the replay audit sees.
     "absl": Library(opens=_BY_PYTHON, has_public_settings=False),
     "albumentations": Library(
+        seeds_alike=True,
         opens=_BY_PYTHON,
         fixed_transforms={
             "albumentations": "CenterCrop Crop LongestMaxSize PadIfNeeded Resize SmallestMaxSize"

@@ -90,6 +90,12 @@ def named_filters(warnings: Any, count: int | None = None) -> list[tuple[Any, ..
     ]
 
 
+def raising_filters(warnings: Any) -> list[tuple[Any, ...]]:
+    """Returns those up to the last that raises."""
+    last = max((n for n, entry in enumerate(warnings.filters) if entry[0] == "error"), default=-1)
+    return named_filters(warnings, last + 1)
+
+
 def _pattern(expression: Any) -> str:
     return getattr(expression, "pattern", expression) or ""
 

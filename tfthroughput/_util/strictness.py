@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 
-from tfthroughput._util.library_settings import named_filters
+from tfthroughput._util.library_settings import raising_filters
 
 _LENIENT = frozenset({"ignore", "warn"})
 
@@ -33,8 +33,7 @@ def is_recorded() -> bool:
 
 def rules() -> tuple[object, ...]:
     """Returns the warning filters and NumPy's error modes, or nothing if none of them raises."""
-    last = max((n for n, entry in enumerate(warnings.filters) if entry[0] == "error"), default=-1)
-    filters, modes = named_filters(warnings, last + 1), np.geterr()
+    filters, modes = raising_filters(warnings), np.geterr()
     return (filters, modes) if filters or not _LENIENT.issuperset(modes.values()) else ()
 
 
