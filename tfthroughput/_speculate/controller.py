@@ -221,7 +221,8 @@ class Controller:
 
     def now(self) -> float:
         """The time. While it is weighed against the payload's, queueing for a core is left out."""
-        return clocks(0)[0] if self._mode is Mode.WARMING_UP else time.perf_counter()
+        is_weighed = self._mode is Mode.WARMING_UP
+        return clocks(self._warm_up.count)[0] if is_weighed else time.perf_counter()
 
     def _spent_s(self) -> float:
         return clocks(0)[0] - self._channel.waited_s
