@@ -108,7 +108,7 @@ def side_effects() -> SideEffects:
     effects = SideEffects()
     builtins._tft = runtime  # type: ignore[attr-defined]
     large.digests = large.Digests()
-    seeding.control_entropy(runtime.note_seed, lambda stream: runtime.streams.note_restore(stream))
+    seeding.control_entropy(runtime.note_seed, runtime.note_restore)
     if hasattr(os, "register_at_fork"):  # A process that the source forks has no channel.
         os.register_at_fork(after_in_child=lambda: setattr(effects, "channel", None))
     removals.watch(effects.channel_to_ask)  # First, since a removal that waits is not yet an act.

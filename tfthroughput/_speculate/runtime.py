@@ -275,5 +275,8 @@ class Runtime:
         if not self.streams.in_payload:
             self.seeded.add(id(generator))
 
+    def note_restore(self, generator: Any) -> None:
+        self.streams.note_restore(generator)
+
 
 runtime = Runtime()
