@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tfthroughput._util import library_settings as helpers
 
 
@@ -189,7 +187,7 @@ LIBRARIES: dict[str, Library] = {
         settings=(_calls("cv2", "useOptimized", "setUseOptimized"),),
         stream=Stream(
             lambda cv2, number: cv2.setRNGSeed(number),
-            lambda cv2: cv2.randu(np.zeros(1), 0, 1).item(),
+            lambda cv2: cv2.randu(sys.modules["numpy"].zeros(1), 0, 1).item(),
         ),
     ),
     "datasets": Library(copies_generators=True),
