@@ -3,6 +3,7 @@
 Work that is skipped or replaced gives neither.
 """
 
+import operator
 import warnings
 
 import numpy as np
@@ -31,14 +32,21 @@ def is_recorded() -> bool:
     return _recorder() is not _usual
 
 
+def _is_lenient() -> bool:
+    """Answers the usual case quickly: a script may have dozens of filters."""
+    has_filter = "error" in map(operator.itemgetter(0), warnings.filters)
+    return not has_filter and _LENIENT.issuperset(np.geterr().values())
+
+
 def rules() -> tuple[object, ...]:
     """Returns the warning filters and NumPy's error modes, or nothing if none of them raises."""
-    filters, modes = raising_filters(warnings), np.geterr()
-    return (filters, modes) if filters or not _LENIENT.issuperset(modes.values()) else ()
+    return () if _is_lenient() else (raising_filters(warnings), np.geterr())
 
 
 def may_raise(*kinds: type[Warning]) -> bool:
     """Tells whether a floating-point error, or a warning of one of these kinds, may be raised."""
+    if _is_lenient():
+        return False
     strict = (entry[2] for entry in warnings.filters if entry[0] == "error")
     has_filter = any(issubclass(kind, category) for category in strict for kind in kinds)
     return has_filter or not _LENIENT.issuperset(np.geterr().values())
