@@ -79,7 +79,7 @@ def read(generator: Any) -> bytes | None:
 
 
 def fill(generator: Any, seed: bytes) -> None:
-    """Seeds a generator that `read` knows, in a fifth of the time that its own `seed` takes."""
+    """Seeds a generator that `read` knows, sooner than its own `seed` does."""
     words = hashlib.shake_128(seed).digest(_BYTES - len(_ALL_USED))
     if type(generator) is random.Random:
         write(generator, _ALL_USED + words)
