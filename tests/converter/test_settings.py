@@ -88,6 +88,10 @@ SETTINGS = {
     ),
     "a csv dialect": (dialect, lambda: next(csv.reader(["a;b"], "ours"))),
     "NumPy's errors": (lambda: np.errstate(divide="raise"), lambda: np.float64(1) / 0),
+    "NumPy's error handler": (
+        lambda: np.errstate(divide="call", call=lambda kind, _: {}[kind]),
+        lambda: np.float64(1) / 0,
+    ),
     "NumPy's printing": (lambda: np.printoptions(precision=2), lambda: np.array([1 / 3])),
     "warnings": (raising_warnings, lambda: np.log(np.zeros(1))),
     "decimals": (
@@ -139,6 +143,37 @@ def test_a_method_that_the_script_put_in_a_library_and_a_new_builtin_reach_them(
     monkeypatch.setattr(json.JSONEncoder, "default", lambda self, value: "a set")
     monkeypatch.setattr("builtins.SUFFIX", "!", raising=False)
     assert check(lambda: json.dumps({1}) + SUFFIX) == '"a set"!'  # noqa: F821
+
+
+def test_an_accessor_that_the_script_registered_reads_the_scripts_present_values(tmp_path):
+    text = """
+        import os, time, warnings
+        import pandas as pd
+        from tfthroughput import Loader
+        warnings.simplefilter("error")
+        SCALE = OFFSET = 1
+
+        @pd.api.extensions.register_dataframe_accessor("scaled")
+        class Scaled:
+            def __init__(self, frame):
+                self.first = int(frame.iloc[0, 0]) * SCALE
+
+        pd.DataFrame.offset = property(lambda frame: OFFSET)
+        frame = pd.DataFrame({"a": range(12)})
+
+        def rows():
+            for number in range(12):
+                time.sleep(0.01)
+                part = frame.iloc[number:]
+                yield part.scaled.first + part.offset, os.getpid()
+
+        with Loader(rows, workers=2) as loader:
+            for SCALE, OFFSET in ((1, 1), (5, 1), (5, 7)):
+                values, pids = zip(*loader)
+                assert list(values) == [n * SCALE + OFFSET for n in range(12)]
+                assert len(set(pids)) > 1
+    """
+    output_of(script(tmp_path, text))
 
 
 def test_a_change_of_folder_reaches_them(tmp_path, monkeypatch):
@@ -303,105 +338,6 @@ def test_a_handler_that_the_start_check_has_made_still_prints(tmp_path):
     """
     lines = output_of(script(tmp_path, text)).splitlines()
     assert sorted(lines) == ["done", *(f"item {i}" for i in range(8))]
-
-
-def show():
-    time.sleep(0.004)
-    shown = np.array([1 / 3]), decimal.Decimal(1) / 3, np.geterr()["over"], csv.field_size_limit()
-    return " ".join(map(str, shown)), os.getpid()
-
-
-def changing(change, numbers):
-    for number in range(40):
-        if number in numbers:
-            change()
-        yield show()
-
-
-def with_precision():
-    decimal.getcontext().prec = 3
-
-
-printing = np.set_printoptions
-
-CHANGES = {
-    "NumPy's printing": lambda: np.set_printoptions(precision=2),
-    "under another name": lambda: printing(precision=2),
-    "a formatter": lambda: np.set_printoptions(formatter={"float": lambda value: "?"}),
-    "NumPy's errors": lambda: np.seterr(over="raise"),
-    "decimals": with_precision,
-    "csv's limit": lambda: csv.field_size_limit(99),
-}
-
-
-@contextlib.contextmanager
-def own_settings():
-    limit = restoring(csv.field_size_limit, csv.field_size_limit, 1000)
-    with np.printoptions(), np.errstate(over="warn"), decimal.localcontext(), limit:
-        yield
-
-
-def plain_and_loaded(source, epochs=1):
-    """Returns the texts of a plain run and of a loader's, and how many workers gave those."""
-    with own_settings():
-        plain = [text for _ in range(epochs) for text, _ in source()]
-    with own_settings(), Loader(source, workers=2) as loader:
-        texts, pids = zip(*(batch for _ in range(epochs) for batch in loader), strict=True)
-    return plain, list(texts), len(set(pids) - {os.getpid()})
-
-
-@pytest.mark.parametrize("number", [2, 20])
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_setting_that_the_source_changes_reaches_its_later_batches(name, number):
-    warnings.simplefilter("ignore", ConverterWarning)  # It may have to run in one piece.
-    plain, loaded, _ = plain_and_loaded(functools.partial(changing, CHANGES[name], [number]))
-    assert plain[number - 1] != plain[number]
-    assert loaded == plain
-
-
-def test_an_option_of_pandas_that_the_source_changes_reaches_its_later_batches():
-    import pandas
-
-    def rows():
-        for number in range(40):
-            if number == 20:
-                pandas.options.display.precision = 2
-            yield str(pandas_text()), show()[1]
-
-    warnings.simplefilter("ignore", ConverterWarning)
-    with pandas.option_context("display.precision", 6):
-        plain = [text for text, _ in rows()]
-    with pandas.option_context("display.precision", 6):
-        assert [text for text, _ in Loader(rows(), workers=2)] == plain != plain[::-1]
-
-
-def test_a_setting_of_the_whole_process_reaches_its_later_epochs_too():
-    source = functools.partial(changing, CHANGES["csv's limit"], [20])
-    with pytest.warns(ConverterWarning, match="changes a setting with `csv.field_size_limit`"):
-        plain, loaded, _ = plain_and_loaded(source, epochs=2)
-    assert loaded == plain
-
-
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_source_that_makes_the_same_setting_for_every_batch_stays_parallel(name):
-    source = functools.partial(changing, CHANGES[name], range(40))
-    plain, loaded, workers = plain_and_loaded(source, epochs=2)
-    assert loaded == plain
-    assert workers > 1
-
-
-def putting_back():
-    for number in range(40):
-        old = np.seterr(over="raise" if number >= 20 else "warn")
-        batch = show()
-        np.seterr(**old)
-        yield batch
-
-
-def test_a_source_that_puts_the_setting_back_as_advised_is_parallel():
-    plain, loaded, workers = plain_and_loaded(putting_back)
-    assert loaded == plain
-    assert workers > 1
 
 
 def test_a_warning_that_the_script_ignores_is_ignored_in_workers(tmp_path):

@@ -11,6 +11,7 @@ from tfthroughput._core.elements import Block
 from tfthroughput._data.epochs import Epochs
 from tfthroughput._data.pipeline import Epoch
 from tfthroughput._data.reading import Reading
+from tfthroughput._state import setting_values
 from tfthroughput._state.mirror import Mirror
 from tfthroughput._util.machine import free_memory_bytes
 from tfthroughput._util.notices import notify
@@ -74,6 +75,8 @@ class LoaderIterator(Iterator[Any]):
             self._give_back()
         while self.delivered == self.taken:
             self._elements = iter(())
+            if setting_values.changed_elsewhere:
+                setting_values.take_over()
             if self.is_paused:
                 self.go_on()
             if block := self.take(_WAIT_S, _BLOCK_COUNT):

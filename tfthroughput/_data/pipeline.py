@@ -20,6 +20,7 @@ from tfthroughput._data.source_stage import SourceStage
 from tfthroughput._exec.file_use import FileUse
 from tfthroughput._rewrite.build import never_ends
 from tfthroughput._speculate.mapping import MapStage
+from tfthroughput._state import setting_values
 from tfthroughput._state.source import Source
 from tfthroughput._state.span import Span
 
@@ -82,6 +83,7 @@ class Pipeline:
     def __init__(self, source: Source, options: Options) -> None:
         self.options, self.elements, self._pace = options, 0, Pace()
         _open.collect_if_many()
+        setting_values.changed_elsewhere.clear()  # By an earlier source, on TensorFlow's threads.
         if options.cache and source.function and never_ends(source.function):
             raise ValueError(
                 "`cache` keeps one whole epoch, and this generator never ends. Leave out `cache`: "

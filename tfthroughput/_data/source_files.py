@@ -18,8 +18,8 @@ import psutil
 from tfthroughput._data.source_values import SourceValues
 from tfthroughput._exec.pool import WorkerPool
 from tfthroughput._exec.reads import FOLDER, Read, Recorder, Use, Watch, state_now
+from tfthroughput._state.process import WORKING_FOLDER
 from tfthroughput._state.source import Source
-from tfthroughput._state.working_folder import WORKING_FOLDER
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_user_file
 

@@ -20,7 +20,7 @@ from tfthroughput._rewrite.text import USE_MAP_FN, Refusal, Text
 from tfthroughput._speculate.leader import InProcessJob, LeaderJob
 from tfthroughput._speculate.messages import End, Limits
 from tfthroughput._speculate.start_check import ProbeJob
-from tfthroughput._state import snapshot
+from tfthroughput._state import setting_values, snapshot
 from tfthroughput._state.code import names_in
 from tfthroughput._state.mirror import Mirror, Mirrors
 from tfthroughput._state.origin import Origin
@@ -203,6 +203,7 @@ class SourceRunner:
 
     def start_run(self, epoch: int, seeds: Seeds, span: Span) -> Run:
         """Returns a run of the source as it is now, from the start of an epoch or from `span`."""
+        setting_values.per_thread()  # A thread of ours cannot read the main thread's.
         run = Run(epoch, seeds, span, self.progress)
         run.capture = self.capture(is_rewound=not span.first)
         if run.capture is None:

@@ -95,7 +95,7 @@ class SourceStage(Stage):
             runner.notify_once(NEEDS_WORKERS)
         job = runner.in_process_job(self.run)
         self.run.advance(self.position)
-        yield from self._on_demand(job) if runner.is_on_demand else self._streamed(job, self._skip)
+        yield from self._in_process(job, self._skip)
 
     @property
     def _skip(self) -> int:
@@ -116,9 +116,12 @@ class SourceStage(Stage):
         self._runner.stay_in_process(f"it {why}", fix)
         self._runner.move_here(self.run)
 
-    def _on_demand(self, job: InProcessJob) -> Blocks:
+    def _in_process(self, job: InProcessJob, skip: int) -> Blocks:
+        return (self._on_demand if self._runner.is_on_demand else self._streamed)(job, skip)
+
+    def _on_demand(self, job: InProcessJob, skip: int) -> Blocks:
         """Runs the user's own source on the consumer's thread, and reads nothing ahead."""
-        total, skip, stacker = 0, self._skip, Stacker()
+        total, stacker = 0, Stacker()
         size = self._runner.options.batch_size or 1
         for total, element in enumerate(job.elements(), 1):
             if total <= skip:
@@ -148,7 +151,7 @@ class SourceStage(Stage):
         if refusal := self._why_not_again(status.end, run.mirror.lost):
             runner.stay_in_process(_CATCHES_UP.format(refusal.why), refusal.fix)
             runner.move_here(run)
-            with contextlib.closing(self._streamed(runner.in_process_job(run), 0)) as again:
+            with contextlib.closing(self._in_process(runner.in_process_job(run), 0)) as again:
                 yield from (None for _ in again)
 
     def _why_not_again(self, end: End, unwritten: str | None) -> Refusal | None:

@@ -35,11 +35,10 @@ from tfthroughput._state import (
     tables,
     watched,
 )
-from tfthroughput._state.own_settings import OwnSettings
+from tfthroughput._state.process import is_of_process, is_setting, label_of, text_of
 from tfthroughput._state.snapshot import Loaded, Snapshot
 from tfthroughput._state.span import Span
 from tfthroughput._state.walk import Walk
-from tfthroughput._state.working_folder import is_of_process, label_of
 
 if TYPE_CHECKING:
     from tfthroughput._reuse.runtime import Settings
@@ -215,11 +214,11 @@ class SourceJob(Job):
         for function, code in _LOOPS.items():
             function.__code__ = patched(code, patches)
         loaded = snapshot.load(self.snapshot, patches)
-        runtime.of_process = {label_of(slot): slot for slot in loaded.slots if is_of_process(slot)}
+        own = {label_of(slot): slot for slot in loaded.slots if is_setting(slot)}
+        runtime.of_process = own | {label_of(s): s for s in loaded.slots if is_of_process(s)}
         channel.definitions = loaded.definitions
         opaque.inherit(loaded.definitions)
         walk = Walk(loaded.source.roots, depth="outline", names=["num_batches"])
-        runtime.settings = OwnSettings(walk.names | walk.called)
         memos.held = walk.random_generators
         unseeded = self.snapshot.unseeded if self.seeds_the_unseeded else ()
         streams.epoch_keys.clear()
@@ -239,7 +238,8 @@ class SourceJob(Job):
         has_cursor = not (self.rewrite and self.rewrite.allows_chunks)
         runtime.after_iteration = seed_libraries if libraries and has_cursor else None
         if self.reuse:
-            self.reuse.depend_on(settings.changed(walk.libraries), runtime.settings.read)
+            changed = settings.changed(walk.libraries)
+            self.reuse.depend_on(changed, lambda: {label: text_of(own[label]) for label in own})
         channel.send(Ready())
         channel.forward_logs(effects.is_repeat)
         effects.repeats, effects.is_muted = self.repeats, bool(self.variant)

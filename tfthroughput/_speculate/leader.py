@@ -29,7 +29,7 @@ from tfthroughput._speculate.once import LeaderLines
 from tfthroughput._speculate.runtime import runtime
 from tfthroughput._speculate.shards import SeededShards
 from tfthroughput._speculate.steering import Edited, PendingEdits, TimedEdit
-from tfthroughput._state import large, memos, scratch
+from tfthroughput._state import large, memos, scratch, setting_values
 from tfthroughput._state.journal import Journal
 from tfthroughput._state.source import ENDED, Source, interleave
 from tfthroughput._util.log import tolerating
@@ -256,7 +256,12 @@ class InProcessJob(Job):
 
     def run(self, channel: Channel) -> None:
         stream = _Stream(channel, self.limits)
-        stream.run(lambda: End(stream.send(self.elements, [])))
+
+        def send_all() -> End:
+            with setting_values.lent_to_thread():
+                return End(stream.send(self.elements, []))
+
+        stream.run(send_all)
 
     def elements(self) -> Iterator[Any]:
         items = None

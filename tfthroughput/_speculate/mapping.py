@@ -23,6 +23,7 @@ from tfthroughput._rewrite.text import Refusal
 from tfthroughput._speculate.audit import HIDDEN_STATE, Audit
 from tfthroughput._speculate.guarded import Validator, guarded
 from tfthroughput._speculate.job import SourceJob
+from tfthroughput._state import setting_values
 from tfthroughput._state.snapshot import Loaded
 
 _TASK_S, _TASK_BYTES = 0.04, 4 << 20  # Small elements share a task of up to this much.
@@ -109,7 +110,7 @@ class InProcessMapJob(Job):
         do = guarded(channel, lambda task: _mapped(self.function, task.number, task.work), {})
 
         def do_alone(task: Task) -> Result:
-            with self.lock:
+            with self.lock, setting_values.lent_to_thread():
                 return do(task)
 
         return do_alone

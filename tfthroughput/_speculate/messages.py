@@ -55,7 +55,6 @@ class Evidence:
         has_acted: Whether its process has acted on the world, so that it may not be done again.
         memo_entries: The entries of hand-written memos that it used.
         memo_values: A pickle of the values of those that it added.
-        settings: The library settings that the source may change, as it ended.
         count: The iterations that it stands for.
         streams_left: The random streams that the tail is to go on with.
     """
@@ -71,7 +70,6 @@ class Evidence:
     has_acted: bool
     memo_entries: list[Used]
     memo_values: bytes | None
-    settings: dict[str, str]
     count: int
     streams_left: dict[int, Any]
 

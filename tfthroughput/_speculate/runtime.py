@@ -17,7 +17,6 @@ from tfthroughput._exec.channel import Stopped
 from tfthroughput._rewrite.emit import Region
 from tfthroughput._speculate.once import Lines
 from tfthroughput._state.code import Slot
-from tfthroughput._state.own_settings import OwnSettings
 from tfthroughput._state.scratch import Tracker
 
 # Stepping these draws no random numbers, which spares a change of streams.
@@ -137,8 +136,8 @@ class Runtime:
         freeze: In a worker, makes large arrays read-only for a payload, or writable again.
         at_yield: In a worker, is called where the leader would give an element.
         logged_memo: Returns what to use in place of a hand-written memo.
-        of_process: The working folder, and the environment variables that it names, by label.
-        settings: The library settings that the source may change.
+        of_process: By label, the working folder, the environment variables that the source names,
+            and the library settings that it may change.
         once: Runs the cursor's costly lines.
         seeded: The `id` of each shared stream that the cursor has seeded.
     """
@@ -150,7 +149,6 @@ class Runtime:
         self.after_iteration: Callable[[int], None] | None = None
         self.libraries = frozenset[str]()
         self.of_process: dict[str, Slot] = {}
-        self.settings = OwnSettings()
         self.reset()
 
     def reset(

@@ -11,14 +11,13 @@ from tfthroughput._rewrite.text import Refusal
 from tfthroughput._speculate.audit import FIRST_AUDITS, Fields, differences, fields_of
 from tfthroughput._speculate.inspection import Inspection, iteration_fields
 from tfthroughput._speculate.job import side_effects
-from tfthroughput._speculate.messages import Audited, Cleared, Evidence, Hidden, Proposal, Release
+from tfthroughput._speculate.messages import Audited, Cleared, Evidence, Proposal, Release
 from tfthroughput._speculate.runtime import runtime
 from tfthroughput._state import memo_log
 from tfthroughput._state.walk import first_difference
 
 CHANGES = "loading changes `{}`, which later batches may use"
 _ITEM = "an entry of a memo or of a long container"
-_PUT_IT_BACK = "Make the setting in each batch that needs it, and then put the old one back."
 _FAILS = "its loop has met an error in every iteration that a worker has run"
 
 
@@ -87,8 +86,6 @@ class Validation:
         self, proposal: Proposal, inspection: Inspection, has_cursor: bool
     ) -> Objection | None:
         evidence: Evidence = proposal.result.details
-        if name := runtime.settings.differing_from(evidence.settings):
-            return self._setting_differs(name)
         differs = first_difference(evidence.before, inspection.before)
         changed = None if has_cursor else first_difference(evidence.before, evidence.after)
         if differs or changed:
@@ -112,13 +109,6 @@ class Validation:
         if runtime.tracker:
             runtime.tracker.history.add(accesses)
         return None
-
-    def _setting_differs(self, name: str) -> Objection:
-        """One that is made for every batch differs only until the leader has run a payload."""
-        why = f"loading changes a setting with `{name}`, which later batches may use"
-        if self._rejected:
-            self._channel.send(Hidden(Refusal(why, _PUT_IT_BACK)))
-        return Objection(why, is_final=bool(self._rejected), fix=_PUT_IT_BACK)
 
 
 def _differing(one: dict[str, bytes], other: dict[str, bytes]) -> set[str]:

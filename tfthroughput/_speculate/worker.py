@@ -146,7 +146,6 @@ class _OwnIteration(CountedIteration):
                 side_effects().has_acted,
                 entries or [],
                 added or None,
-                runtime.settings.read(),
                 self._numbers.index(self.number) + 1,
                 runtime.streams.left_for_tail(),
             )

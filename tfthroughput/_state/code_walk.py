@@ -8,7 +8,7 @@ import itertools
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tfthroughput._rewrite.calls import ANY_ATTRIBUTE, ANY_ENTRY
@@ -23,8 +23,9 @@ from tfthroughput._state.code import (
     strings_in,
 )
 from tfthroughput._state.kinds import image_iterator_methods, is_dispatcher
+from tfthroughput._state.process import WORKING_FOLDER, label_of, settings_set_by
+from tfthroughput._state.settings import is_attribute_setting
 from tfthroughput._state.texts import Texts
-from tfthroughput._state.working_folder import WORKING_FOLDER, label_of
 from tfthroughput._util import libraries
 from tfthroughput._util.machine import LIMITS
 from tfthroughput._util.usercode import is_library, is_user_file, is_users_function
@@ -74,6 +75,7 @@ class CodeWalk:
         self.called: set[str] = set()
         self.has_handlers = False
         self._library_modules: list[types.ModuleType] = []
+        self._searched: set[str] = set()  # Those whose classes have been looked at.
         self._follows_code, self._follows_overridden = follows_code, follows_overridden
         self._reads_environment = reads_environment
         self._waiting = collections.deque(roots.items())
@@ -115,6 +117,8 @@ class CodeWalk:
         for module, name in itertools.product(self._modules, sorted(self._assignable)):
             if name not in vars(module):
                 self._slot(vars(module), name, f"{module.__name__}.{name}")
+        if self._reads_environment and self._follows_code:
+            self._follow_settings()
         if everything or not self.names.isdisjoint(_TO_PARENTS):
             overridden, self._overridden = self._overridden, []
             for follow in overridden:
@@ -122,21 +126,46 @@ class CodeWalk:
             if overridden:
                 self._follow_named()
 
+    def _named_in_libraries(self) -> Iterator[tuple[types.ModuleType, str, Any]]:
+        """Yields what the code may name in the libraries' modules, and in those that it names."""
+        for module in self._library_modules:
+            for name in sorted(self.names & vars(module).keys()):
+                if type(value := vars(module)[name]) is not types.ModuleType:
+                    yield module, name, value
+                elif value not in self._library_modules and is_library(value.__name__):
+                    self._library_modules.append(value)
+
+    def _follow_settings(self) -> None:
+        """Follows the libraries' settings that the code may change, by a call or by assignment."""
+        for slot in settings_set_by(self.names, self.libraries, self.called):
+            self._slot(*slot, label_of(slot))
+        for module, name, value in self._named_in_libraries() if self._assignable else ():
+            if name in self._assignable and is_attribute_setting(module.__name__, name, value):
+                self._slot(vars(module), name, f"{module.__name__}.{name}")
+
     def _follow_patches(self) -> None:
         """Follows the functions that the script has put in the place of a library's."""
-        for module in self._library_modules:
-            row = libraries.row_of(module.__name__)
-            for kind in list(vars(module).values()) if row and row.has_public_settings else ():
-                if isinstance(kind, type) and is_heap_type(kind) and is_library(kind.__module__):
-                    for name in [n for n, v in vars(kind).items() if is_users_function(v)]:
+        for module, name, value in self._named_in_libraries():
+            inner = value.func if type(value) is functools.partial else None
+            if is_users_function(inner or value) or getattr(inner, "__name__", "") == name:
+                self._slot(vars(module), name, f"{module.__name__}.{name}")
+        packages = filter(None, map(sys.modules.get, sorted(self.libraries)))
+        for module in (*self._library_modules, *packages):
+            if module.__name__ not in self._searched:
+                self._searched.add(module.__name__)
+                self._follow_members(module)
+        self._follow_named()
+
+    def _follow_members(self, module: types.ModuleType) -> None:
+        """Follows the methods and accessors that the script has given a library's classes."""
+        row = libraries.row_of(module.__name__)
+        for kind in list(vars(module).values()) if row and row.has_public_settings else ():
+            if isinstance(kind, type) and is_heap_type(kind) and is_library(kind.__module__):
+                for name, member in list(vars(kind).items()):
+                    if is_users_function(member):
                         self._slot(kind, name, f"{kind.__name__}.{name}")
-            for name in sorted(self.names & vars(module).keys()):
-                value = vars(module)[name]
-                inner = value.func if type(value) is functools.partial else None
-                if is_users_function(inner or value) or getattr(inner, "__name__", "") == name:
-                    self._slot(vars(module), name, f"{module.__name__}.{name}")
-                elif type(value) is types.ModuleType and value not in self._library_modules:
-                    self._library_modules += [value] if is_library(value.__name__) else []
+                    elif _is_users_accessor(member):
+                        self._by_name.append((kind, name, f"{kind.__name__}.{name}"))
 
     def _follow_texts(self, texts: Texts) -> None:
         self.names |= texts.attributes(self.names)
@@ -317,3 +346,13 @@ def _is_users_descriptor(member: object) -> bool:
     """Tells whether reading a member may run code, as reading a `cached_property` does."""
     getter = getattr(type(member), "__get__", None)
     return type(getter) is types.FunctionType and not _is_data(member)
+
+
+def _is_users_accessor(member: object) -> bool:
+    """Tells whether a member is the user's property, or a descriptor that makes their class."""
+    if type(member) is property:
+        return is_users_function(member.fget)
+    if type(member) in _METHODS or not _is_users_descriptor(member):
+        return False
+    held = getattr(member, "__dict__", {}).values()
+    return any(isinstance(kind, type) and not is_library(kind.__module__) for kind in held)

@@ -23,8 +23,8 @@ from tfthroughput._state import large, scratch
 from tfthroughput._state.code import MISSING, Slot
 from tfthroughput._state.kinds import is_dispatcher
 from tfthroughput._state.probes import Probes, are_same
+from tfthroughput._state.process import is_of_process
 from tfthroughput._state.walk import Walk
-from tfthroughput._state.working_folder import is_of_process
 from tfthroughput._util.log import logger
 from tfthroughput._util.usercode import is_library
 

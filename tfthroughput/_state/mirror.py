@@ -19,6 +19,7 @@ from tfthroughput._state.origin import Origin
 from tfthroughput._state.parts import Part
 from tfthroughput._state.patch import Budget, Changes, Key, Ledger, Patch
 from tfthroughput._state.pickling import Uncopyable
+from tfthroughput._state.process import is_of_process, label_of
 from tfthroughput._state.snapshot import Capture
 from tfthroughput._util.log import tolerating
 
@@ -269,6 +270,8 @@ class Mirror:
 
     def _name(self, key: Key, change: Any) -> str:
         part = self._ledger.parts[key]
+        if isinstance(part, parts.Variable) and is_of_process(part.value):
+            return label_of(part.value)
         owner = self._walk.labels.get(id(part.value), "")
         if not isinstance(part, parts.Mapping):
             return owner or f"a {type(part.value).__name__}"

@@ -8,19 +8,15 @@ rows of `libraries`. A worker sets them when it imports their module, if it ever
 import dis
 import functools
 import marshal
-import pickle
 import sys
-import threading
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import cloudpickle
-
 from tfthroughput._state import large
 from tfthroughput._state.code import MISSING, names_in
+from tfthroughput._state.setting_values import put, value_of
 from tfthroughput._util import imports, libraries
-from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_library, is_users_function
 
 # By module: its attributes, marshalled, and the pickle of each setting that has a row.
@@ -33,7 +29,6 @@ _NO_ATTRIBUTES = marshal.dumps({}, 2)
 _LONGEST = 1000
 
 _attributes: dict[str, tuple[object, bytes]] = {}  # By module: its dict's version, and those.
-_per_thread: dict[libraries.Setting, bytes] = {}
 _wanted: Settings = {}  # In a worker.
 _applied: Settings = {}
 _changed: dict[tuple[str, str], tuple[Any, Any]] = {}  # What each was at import, and is now.
@@ -59,22 +54,17 @@ def _may_have_settings(name: str) -> bool:
     return bool(row and row.has_public_settings and is_public)
 
 
+def is_attribute_setting(module: str, name: str, value: Any) -> bool:
+    """Tells whether an attribute of a library's module is one of those that workers are sent."""
+    return _may_have_settings(module) and is_library(module) and bool(_public_values({name: value}))
+
+
 def _attributes_of(name: str, module: Any) -> bytes:
     version = large.dict_version(namespace := vars(module))
     if version is None or _attributes.get(name, (None,))[0] != version:
         values = _public_values(namespace) if is_library(name) else {}
         _attributes[name] = version, marshal.dumps(values, 2)
     return _attributes[name][1]
-
-
-def _value_of(setting: libraries.Setting) -> bytes | None:
-    """Returns the pickle of a setting. One that each thread has for itself is the main thread's."""
-    if setting.is_per_thread and threading.current_thread() is not threading.main_thread():
-        return _per_thread.get(setting)
-    with tolerating(f"read {setting.module}'s {setting.name}", Exception):  # Versions differ.
-        _per_thread[setting] = cloudpickle.dumps(setting.get(sys.modules[setting.module]))
-        return _per_thread[setting]
-    return None
 
 
 def current() -> Settings:
@@ -85,8 +75,7 @@ def current() -> Settings:
         if is_plain and (attributes := _attributes_of(name, module)) != _NO_ATTRIBUTES:
             found[name] = attributes, {}
     for setting in libraries.all_settings():
-        is_loaded = setting.module in sys.modules and is_library(setting.module)
-        if is_loaded and (value := _value_of(setting)):
+        if value := value_of(setting):
             found.setdefault(setting.module, (_NO_ATTRIBUTES, {}))[1][setting.name] = value
     return found
 
@@ -138,11 +127,10 @@ def _apply_to(name: str, module: types.ModuleType) -> None:
         if (
             setting.module == name
             and setting.name in rows
-            and rows[setting.name] != (own := _value_of(setting))
+            and rows[setting.name] != (own := value_of(setting))
         ):
             _note_change(name, setting.name, own, rows[setting.name])
-            with tolerating(f"set {name}'s {setting.name}", Exception):
-                setting.set(module, pickle.loads(rows[setting.name]))
+            put(setting, rows[setting.name])
     if name == "warnings":
         large.ignore_own_warnings()
         module.simplefilter("ignore", ResourceWarning)  # A copy's files are never closed.

@@ -26,11 +26,11 @@ from tfthroughput._state import handles, large, memos, pickling, settings
 from tfthroughput._state.code import MISSING, Slot, names_in, reaches_own_module
 from tfthroughput._state.kinds import is_trainable
 from tfthroughput._state.pickling import SourcePickler, Uncopyable, is_at_home
+from tfthroughput._state.process import WORKING_FOLDER, is_of_process, is_setting
 from tfthroughput._state.settings import Settings
 from tfthroughput._state.source import Source
 from tfthroughput._state.tables import Tables, TablesCopy
 from tfthroughput._state.walk import Uncheckable, Walk
-from tfthroughput._state.working_folder import WORKING_FOLDER, is_of_process
 from tfthroughput._util import imports
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_library, is_user_file
@@ -358,7 +358,9 @@ def load(snapshot: Snapshot, patches: dict[CodeKey, types.CodeType]) -> Loaded:
             slot.put(MISSING)
         elif is_of_process(slot):
             slot.set(value)
-        elif slot.get() is not value and not (_is_sentinel(value) and slot.is_set()):
+        elif not (_is_sentinel(value) and slot.is_set()) and (
+            slot.get() is not value or is_setting(slot)  # The copy may go on to change a setting.
+        ):
             is_module = isinstance(slot.owner, dict)
             if is_library(slot.owner.get("__name__") if is_module else slot.owner.__module__):
                 _patched.append((slot, slot.get()))

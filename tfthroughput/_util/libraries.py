@@ -150,7 +150,9 @@ LIBRARIES: dict[str, Library] = {
                 "register_dialect"
             ),
             _calls("calendar", "firstweekday", "setfirstweekday"),
-            _calls("decimal", "getcontext", "setcontext", True).set_by("getcontext setcontext"),
+            _calls("decimal", "getcontext", "setcontext", True)
+            ._replace(get=helpers.decimal_context)
+            .set_by("getcontext setcontext"),
             Setting("locale", "locale", helpers.locale_names, helpers.set_locale_names).set_by(
                 "setlocale"
             ),
@@ -246,8 +248,8 @@ LIBRARIES: dict[str, Library] = {
         pure_modules="numpy",
         opens=_BY_PYTHON,
         settings=(
-            Setting(
-                "numpy", "errors", helpers.error_modes, lambda m, v: m.seterr(**v), True, "seterr"
+            Setting("numpy", "errors", helpers.error_modes, helpers.set_error_modes, True).set_by(
+                "seterr seterrcall"
             ),
             _calls("numpy", "get_printoptions", "set_printoptions", is_per_thread=True),
         ),

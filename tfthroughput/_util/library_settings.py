@@ -22,6 +22,13 @@ def register_csv_dialects(csv: Any, dialects: dict[str, dict[str, Any]]) -> None
         csv.register_dialect(name, **options)
 
 
+def decimal_context(decimal: Any) -> Any:
+    """Returns the context without its flags, which arithmetic sets."""
+    context = decimal.getcontext().copy()
+    context.clear_flags()
+    return context
+
+
 def locale_names(locale: Any) -> dict[str, str]:
     return {name: locale.setlocale(getattr(locale, name)) for name in _LOCALE_CATEGORIES}
 
@@ -60,9 +67,17 @@ def add_mime_types(mimetypes: Any, types: dict[str, str]) -> None:
             mimetypes.add_type(kind, suffix)
 
 
-def error_modes(numpy: Any) -> dict[str, str]:
-    """Returns how NumPy treats each error. One that goes to a function of the script's warns."""
-    return {kind: "warn" if how in ("call", "log") else how for kind, how in numpy.geterr().items()}
+def error_modes(numpy: Any) -> dict[str, Any]:
+    """Returns how NumPy treats each error, and under `call` the handler, if any goes to that."""
+    modes = numpy.geterr()
+    has_handler = not {"call", "log"}.isdisjoint(modes.values())
+    return modes | {"call": numpy.geterrcall()} if has_handler else modes
+
+
+def set_error_modes(numpy: Any, modes: dict[str, Any]) -> None:
+    if "call" in modes:
+        numpy.seterrcall(modes.pop("call"))
+    numpy.seterr(**modes)
 
 
 def yaml_resolvers(yaml: Any) -> dict[str, Any]:
