@@ -3,6 +3,7 @@
 import itertools
 import sqlite3
 import time
+import zlib
 
 import h5py
 import numpy as np
@@ -10,7 +11,7 @@ import pandas as pd
 import pytest
 
 from tests.converter.helpers import ids, load, load_all, output_of, pids, script, take, without_pids
-from tfthroughput import Loader, to_tf_dataset
+from tfthroughput import Loader, explain, to_tf_dataset
 
 parallel = pytest.mark.filterwarnings("error::tfthroughput._util.notices.ConverterWarning")
 
@@ -31,6 +32,38 @@ def test_read_only_files_and_tables_run_in_parallel(tmp_path):
             rows = take(to_tf_dataset(rows_of(table), workers=2))
             assert ids(rows) == list(range(24))
             assert len(pids(rows)) > 2
+
+
+def frames_into_a_buffer(paths):
+    """Only its own set-up knows that `frames` is on disk. The clock is its only other call."""
+    files = [h5py.File(path) for path in paths]
+    spans = [(12 * n, 12 * n + 12, file["frames"]) for n, file in enumerate(files)]
+    batch = np.zeros((4, 1, 1000, 1000), np.uint8)
+    for first in range(0, 72, 4):
+        start = time.time()
+        for row in range(4):
+            number = (first + row) * 5 % 24
+            for low, high, frames in spans:
+                if low <= number < high:
+                    batch[row] = frames[number - low : number - low + 1]
+                    break
+        assert time.time() >= start
+        yield batch
+
+
+@parallel
+def test_frames_that_are_read_into_a_large_buffer_are_the_payload(tmp_path):
+    paths = [tmp_path / "a.h5", tmp_path / "b.h5"]
+    for seed, path in enumerate(paths):
+        frames = np.random.default_rng(seed).integers(0, 16, (12, 1000, 1000), np.uint8)
+        with h5py.File(path, "w") as file:
+            file.create_dataset("frames", data=frames, chunks=(1, 1000, 1000), compression="gzip")
+    plan = explain(frames_into_a_buffer(paths))
+    assert (plan.strategy, plan.reason[:12]) == ("rewritten", "Every worker")
+    [payload] = [line for line in str(plan).splitlines() if line.startswith("  payload")]
+    assert "batch[row] = frames[" in payload
+    plain = [zlib.crc32(batch) for batch in frames_into_a_buffer(paths)]
+    assert [zlib.crc32(batch) for batch in Loader(frames_into_a_buffer(paths), workers=2)] == plain
 
 
 @pytest.mark.filterwarnings("ignore::tfthroughput._util.notices.ConverterWarning")

@@ -10,6 +10,7 @@ from tfthroughput._data.serial_reason import codes_of, located
 from tfthroughput._rewrite.build import Compiler, Rewrite, rewrite
 from tfthroughput._rewrite.text import USE_MAP_FN, Refusal, Text
 from tfthroughput._speculate.chunks import allowing_chunks
+from tfthroughput._state.code import ON_DISK
 from tfthroughput._state.kinds import package_of
 from tfthroughput._state.source import Source
 from tfthroughput._state.walk import Walk
@@ -101,7 +102,8 @@ def choose(
         return serial_plan(Refusal(why, fix), source), None
     try:
         root = (source.function or source.loop).__code__
-        split = rewrite(walk.functions, walk.indexables, root, compile_body)
+        has_arrays_on_disk = not ON_DISK.isdisjoint(walk.libraries)
+        split = rewrite(walk.functions, walk.indexables, root, compile_body, has_arrays_on_disk)
     except Refusal as refusal:
         return serial_plan(refusal, source), None
     except Exception as error:  # Whatever trips the analysis, the source can still run.

@@ -81,13 +81,14 @@ def rewrite(
     indexables: set[str],
     root: CodeType,
     compile_body: Compiler = Text.compile,
+    has_arrays_on_disk: bool = False,
 ) -> Rewrite:
     """Splits the source that starts in `root`. Raises `Refusal` if nothing can be."""
-    program = Program(functions, indexables)
+    program = Program(functions, indexables, has_arrays_on_disk)
     best = _attempt(program, root)
     if program.has_scratch or program.has_repositioned:
         margin = 0.99 if program.has_repositioned else 1.2  # Tracking scratch costs a little.
-        other = _attempt(Program(functions, indexables, expects_scratch=True), root)
+        other = _attempt(Program(functions, indexables, has_arrays_on_disk, True), root)
         if isinstance(other, _Option) and (
             isinstance(best, Refusal) or other.gain > margin * best.gain
         ):

@@ -27,7 +27,7 @@ SAVES_STREAM = _names("__getstate__ get_rng_state get_state getstate state")
 _OTHER_CHEAP = _names("""
     acquire add appendleft array_split chain clear count cycle debug default_rng deque exception
     extend index info insert islice iter list next pop popleft print put RandomState readline
-    release remove repeat reverse rotate seek set sort update warning
+    release remove repeat reverse rotate seek set sort update warning monotonic perf_counter time
     Exception IndexError KeyError RuntimeError StopIteration ValueError
 """)
 CHEAP = INERT | DRAWS | REWINDS | SAVES_STREAM | _OTHER_CHEAP

@@ -10,7 +10,14 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tfthroughput._rewrite import calls
-from tfthroughput._rewrite.normalise import RUNTIME, SCOPES, appended, contains, name_of
+from tfthroughput._rewrite.normalise import (
+    RUNTIME,
+    SCOPES,
+    appended,
+    contains,
+    is_copy_of_part,
+    name_of,
+)
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 STREAM = "<random>"
@@ -31,6 +38,8 @@ class Summary:
 class Scope(Protocol):
     """Looks up what the names in a function stand for."""
 
+    @property
+    def has_arrays_on_disk(self) -> bool: ...
     def is_module(self, name: str) -> bool: ...
     def is_repositioned(self, path: str | None) -> bool: ...
     def callees(self, function: ast.expr) -> list[Summary]: ...
@@ -147,6 +156,8 @@ class Effects:
             self._add(self.reads, path_of(node.target))
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
             self.cost += calls.UNKNOWN * self._weight
+        if is_copy_of_part(node) and self._scope.has_arrays_on_disk:
+            self.cost += calls.UNKNOWN
         if isinstance(node, ast.AnnAssign):
             for part in [node.target, node.value] if node.value else []:
                 self._visit(part)

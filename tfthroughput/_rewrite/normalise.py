@@ -71,6 +71,14 @@ def is_yield(statement: ast.AST) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Yield)
 
 
+def is_copy_of_part(statement: ast.AST) -> bool:
+    """Whether the statement takes `data[i]`, as it is, for the next to store or to hand on."""
+    if not (isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Subscript)):
+        return False
+    is_hoisted = name_of(statement.targets[0]).startswith(RUNTIME)
+    return is_hoisted and not contains(statement.value.value, ast.Call)
+
+
 def appended(statement: ast.AST) -> ast.Call | None:
     """The call, if the statement is `x.append(y)`."""
     call = statement.value if isinstance(statement, ast.Expr) else None

@@ -33,6 +33,7 @@ class Program:
         functions: The functions of the user's that the source can reach, by every name that they
             go by.
         indexables: Names of objects and classes for which `[]` runs one of those functions.
+        has_arrays_on_disk: Whether any other `[]` may load, as that of an HDF5 dataset does.
         expects_scratch: Whether to take assignments that look like scratch not to last.
 
     Attributes:
@@ -44,9 +45,11 @@ class Program:
         self,
         functions: Mapping[str, list[FunctionType]],
         indexables: set[str],
+        has_arrays_on_disk: bool = False,
         expects_scratch: bool = False,
     ) -> None:
         self.indexables, self.expects_scratch = indexables, expects_scratch
+        self.has_arrays_on_disk = has_arrays_on_disk
         self.has_scratch = self.has_repositioned = False
         self.named: dict[str, list[Function]] = {}
         self.all: dict[CodeType, Function] = {}
@@ -185,6 +188,10 @@ class Function:
     def _may_load(self, items: ast.expr) -> bool:
         is_plain = isinstance(items, ast.Call) and name_of(items.func) in calls.PLAIN_ITERABLES
         return not is_plain and self.iteration().cost >= calls.UNKNOWN
+
+    @property
+    def has_arrays_on_disk(self) -> bool:
+        return self.program.has_arrays_on_disk
 
     def is_module(self, name: str) -> bool:
         is_global = name not in self._locals and isinstance(self.namespace.get(name), ModuleType)

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from tfthroughput._rewrite.queries import queried_names
 from tfthroughput._rewrite.text import has_handlers, nested_code
 from tfthroughput._state.kinds import contents_of, is_image_iterator
+from tfthroughput._util import libraries
 from tfthroughput._util.usercode import is_library
 
 MISSING = "<missing>"
 HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+ON_DISK = libraries.packages(lambda row: row.reads_on_indexing)
 ANY_MODULE = ("import_module", "__import__", "modules")
 _OWN_MODULE = ("getmodule", "__globals__", "f_globals")
 _BUILT_IN_BASES = (object, list, dict, set, collections.deque)
@@ -165,4 +167,4 @@ def pickles_as_usual(kind: type) -> bool:
 def loads_by_index(kind: type) -> bool:
     method = getattr(kind, "__getitem__", None)
     is_own = isinstance(method, types.FunctionType) and not is_library(method.__module__)
-    return is_own or is_image_iterator(kind) or kind.__module__.startswith(("h5py", "zarr"))
+    return is_own or is_image_iterator(kind) or kind.__module__.partition(".")[0] in ON_DISK

@@ -79,6 +79,7 @@ class Library:
         settings: Those that workers must be sent, beyond the modules' public attributes.
         registries: Dicts to which a script adds functions of its own, as (module, attributes).
         stream: Its own random stream.
+        reads_on_indexing: Whether its arrays stay on disk, so that `data[i]` loads.
         has_public_settings: Whether a script may set the public attributes of its modules.
         is_framework: Whether its layers, variables and sessions must stay in their process.
         is_inert: Whether its objects hold nothing that a batch can depend on.
@@ -96,6 +97,7 @@ class Library:
     settings: tuple[Setting, ...] = ()
     registries: tuple[tuple[str, str], ...] = ()
     stream: Stream | None = None
+    reads_on_indexing: bool = False
     has_public_settings: bool = True
     is_framework: bool = False
     is_inert: bool = False
@@ -198,6 +200,7 @@ LIBRARIES: dict[str, Library] = {
         opens=Opens.THROUGH_READERS,
         readers={"h5py": "File.__init__"},
         settings=(Setting("h5py", "filters", helpers.hdf5_plugins, helpers.import_all),),
+        reads_on_indexing=True,
     ),
     "imageio": Library(pure_modules="imageio"),
     "imgaug": Library(
@@ -371,10 +374,11 @@ LIBRARIES: dict[str, Library] = {
             for kind in ("constructors", "multi_constructors")
         ),
     ),
+    **dict.fromkeys(("netCDF4", "tables", "zarr"), Library(reads_on_indexing=True)),
     **dict.fromkeys(
         """
-        audioread av dask decord netCDF4 openslide polars rasterio requests shapely
-        SimpleITK tables tokenizers urllib3 xarray zarr
+        audioread av dask decord openslide polars rasterio requests shapely SimpleITK tokenizers
+        urllib3 xarray
         """.split(),  # noqa: SIM905
         Library(),
     ),
