@@ -1,4 +1,4 @@
-"""The executors that run a job in this process, on the user's own objects."""
+"""The executor that runs a job in this process, on the user's own objects."""
 
 import collections
 import socket
@@ -60,8 +60,13 @@ class _ThreadWorker(Worker):
         return frame and stack_text(frame)
 
 
-class _InProcess:
+class ThreadExecutor:
+    """Each worker is a thread, which finishes the call that it is in before its next job."""
+
     shares_memory = can_kill = False
+
+    def __init__(self) -> None:
+        self.threads: list[threading.Thread] = []
 
     def prepare(self, job: Job) -> Start:
         return Start(job, {})
@@ -71,13 +76,6 @@ class _InProcess:
 
     def close(self) -> None:
         pass
-
-
-class ThreadExecutor(_InProcess):
-    """Each worker is a thread, which finishes the call that it is in before its next job."""
-
-    def __init__(self) -> None:
-        self.threads: list[threading.Thread] = []
 
     def start(self, job: Job) -> Worker:
         worker = _ThreadWorker()

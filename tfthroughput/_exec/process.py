@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
 from typing import Any
 
@@ -120,17 +120,11 @@ class ForkServer:
         if shared_load and shared_load[0] not in self._loads:
             self._ask("call", shared_load[1])
             self._loads.add(shared_load[0])
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            ours.setblocking(True)
-            theirs.setblocking(True)
+        ours, theirs = Pipe()
+        with theirs:
             pid = self._ask("fork", None, theirs.fileno())
-            return Worker(
-                Connection(ours.detach()),
-                lambda: self._reap(pid),
-                lambda: is_running(pid),
-                is_reusable=not shared_load,
-            )
+        kill, is_alive = partial(self._reap, pid), partial(is_running, pid)
+        return Worker(ours, kill, is_alive, is_reusable=not shared_load)
 
     def _reap(self, pid: int) -> int:
         if self._asking == threading.get_ident():  # A finalizer, in the middle of a request.

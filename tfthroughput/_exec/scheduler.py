@@ -136,9 +136,15 @@ class Scheduler:
         if task := self.tasks.pop(number, None):
             self.pool.segments.give_back(task.segment)
 
-    def start_worker(self) -> None:
-        """Starts a worker ahead of its first task."""
-        self._add_worker()
+    def start_worker(self) -> Worker:
+        """Gives the job to one more worker, which may be ahead of its first task."""
+        if self._start[0] is not self.job:
+            self._start = self.job, self.pool.executor.prepare(self.job)
+        worker = self.pool.acquire(*self._start)
+        self.load[worker] = 0
+        if self._autotuner:
+            self.pool.stats.workers = len(self.load)
+        return worker
 
     def shrink(self) -> None:
         """Ends idle workers beyond the number that the autotuner wants."""
@@ -190,17 +196,8 @@ class Scheduler:
         workers = list(self.load)[: self._size]
         best = min(workers, key=lambda worker: (self.load[worker], worker.task), default=None)
         if best is None or (self.load[best] and len(self.load) < self._size):
-            return self._add_worker()
+            return self.start_worker()
         return best
-
-    def _add_worker(self) -> Worker:
-        if self._start[0] is not self.job:
-            self._start = self.job, self.pool.executor.prepare(self.job)
-        worker = self.pool.acquire(*self._start)
-        self.load[worker] = 0
-        if self._autotuner:
-            self.pool.stats.workers = len(self.load)
-        return worker
 
     def _dismiss(self, worker: Worker) -> None:
         del self.load[worker]
@@ -305,7 +302,7 @@ class Scheduler:
             if cause.how not in self.pool.reported_deaths:
                 self.pool.reported_deaths.add(cause.how)
                 notify(f"A worker {cause.how}. Another takes over its work; no data is lost.")
-        successor = self._add_worker() if tasks else worker
+        successor = self.start_worker() if tasks else worker
         for task in tasks:
             task.worker = successor
             self._send(task)
