@@ -28,6 +28,7 @@ from tfthroughput._data.source_runner import SourceRunner
 from tfthroughput._data.source_stage import SourceStage
 from tfthroughput._data.source_values import SourceValues
 from tfthroughput._exec.errors import WorkerError
+from tfthroughput._reuse.files import Stamp, stamp_from
 from tfthroughput._speculate.messages import End
 from tfthroughput._state.source import Source
 from tfthroughput._util import leftovers
@@ -47,11 +48,6 @@ def _remove_leftovers(folder: Path) -> None:
                 path.unlink()
 
 
-def _identity(path: Path) -> tuple[int, ...]:
-    found = path.stat()
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
 class Cache:
     """The cache of one loader. Call `follow` before any other method.
 
@@ -64,7 +60,7 @@ class Cache:
         self._paths: list[Path] = []
         self._definitions = Definitions(None)
         self._stored: Stored | None = None
-        self._identity: tuple[int, ...] = ()
+        self._stamp: Stamp = ()
         self._is_refused = self._serves_format_1 = False
         self._fills_in_a_row = self._fills = 0
         if isinstance(folder := options.cache, Path):
@@ -93,9 +89,9 @@ class Cache:
         """Returns the stored epoch, fresh or not. A file that has changed is checked again."""
         if self.path:
             try:
-                if (identity := _identity(self.path)) != self._identity:
+                if (stamp := stamp_from(self.path.stat())) != self._stamp:
                     with open(self.path, "rb") as file:
-                        self._stored, self._identity = Stored(file, self._definitions), identity
+                        self._stored, self._stamp = Stored(file, self._definitions), stamp
             except (OSError, Damaged) as error:
                 logger.info("No cache to use: %s", str(error))
                 self.forget()
@@ -139,7 +135,7 @@ class Cache:
         return self._stored if self._serves_format_1 else None
 
     def forget(self) -> None:
-        self._stored, self._identity = None, ()
+        self._stored, self._stamp = None, ()
 
     def discard(self) -> None:
         """Has the cache filled again."""

@@ -46,14 +46,14 @@ def look_up(context: Context, site: Site, scope: Scope) -> Hit | Recording | Non
         entry = found[keys.at[cut]]
         if entry and files.are_unchanged(entry.files):
             if site.wants_check():
-                return Recording(context, site, scope, opened, keys, start, cut, expected=entry)
-            return _hit(context, site, cut, entry, start)
+                return Recording(keys, opened, start, cut, expected=entry)
+            return _hit(site, cut, entry, start)
     if not keys.at:
         return None
-    return Recording(context, site, scope, opened, keys, start, max(seen, default=None))
+    return Recording(keys, opened, start, max(seen, default=None))
 
 
-def _hit(context: Context, site: Site, cut: int, entry: Entry, start_cpu_s: float) -> Hit:
+def _hit(site: Site, cut: int, entry: Entry, start_cpu_s: float) -> Hit:
     hit, counts = Hit(cut, *decode(entry.value)), site.counter.counts
     if not counts.lines:
         site.describe(cut, entry.seconds, len(entry.value))

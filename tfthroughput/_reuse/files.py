@@ -52,10 +52,10 @@ def stamp_of(path: str) -> Stamp:
         raise Unstampable(path) from None
     if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
         raise Unstampable(path)
-    return _stamp(status)
+    return stamp_from(status)
 
 
-def _stamp(status: os.stat_result) -> Stamp:
+def stamp_from(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -65,7 +65,7 @@ def just_opened(value: Any) -> Opened | None:
     file = value.fp if is_image else value
     if type(file) is not io.BufferedReader or file.closed or not isinstance(file.name, str):
         return None
-    if value.tell() or stamp_of(file.name) != (stamp := _stamp(os.fstat(file.fileno()))):
+    if value.tell() or stamp_of(file.name) != (stamp := stamp_from(os.fstat(file.fileno()))):
         return None
     return file.name, stamp, repr((type(value), value.mode, getattr(value, "size", None)))
 

@@ -12,9 +12,8 @@ from typing import Any
 
 from tfthroughput._reuse import effects, files
 from tfthroughput._reuse.effects import Trace
-from tfthroughput._reuse.keys import Scope
-from tfthroughput._reuse.site import LEAST_GAIN_S, Site, gain_of
-from tfthroughput._reuse.step_keys import Context, StepKeys
+from tfthroughput._reuse.site import LEAST_GAIN_S, gain_of
+from tfthroughput._reuse.step_keys import StepKeys
 from tfthroughput._reuse.store import Entry
 from tfthroughput._reuse.values import Encoder, Unstorable
 from tfthroughput._util.log import logger
@@ -42,17 +41,15 @@ class Recording(Trace):
 
     def __init__(
         self,
-        context: Context,
-        site: Site,
-        scope: Scope,
-        opened: dict[str, files.Opened],
         keys: StepKeys,
+        opened: dict[str, files.Opened],
         start_cpu_s: float,
         seen: int | None,
         expected: Entry | None = None,
     ) -> None:
         super().__init__()
-        self._context, self.site, self._scope, self._keys = context, site, scope, keys
+        site = keys.site
+        self._context, self.site, self._keys = keys.context, site, keys
         self._seen, self._expected, self._last = seen, expected, max(keys.at)
         self._start_cpu_s, self._look_up_s = start_cpu_s, time.thread_time() - start_cpu_s
         # What follows the last step that repeats is drawn. Stop there, if that is worth it.
@@ -158,8 +155,7 @@ class Recording(Trace):
             may_keep = (self._is_wanted or self.files) and self._context.store.has_room(size)
             data = b""
             if may_keep or self._expected:
-                again = StepKeys(self._context, self.site, self._scope, number + 1)
-                if again.at.get(number) != self._keys.at[number]:
+                if not self._keys.still_holds(number):
                     self.site.note_failure(number)  # It has changed its inputs.
                     return
                 data = encoder.tobytes()

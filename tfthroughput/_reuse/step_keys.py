@@ -48,6 +48,7 @@ class StepKeys:
     """The key after each step, as far as there is one. `inputs` has each step's own digest."""
 
     def __init__(self, context: Context, site: Site, scope: Scope, end: int) -> None:
+        self.context, self.site, self._scope = context, site, scope
         key, scope = Key(context.program), Scope(dict(scope.variables), scope.namespace)
         digest = context.salt + f"{site.chain.name} {site.first}".encode() + context.surroundings()
         self.at: dict[int, bytes] = {}
@@ -69,6 +70,11 @@ class StepKeys:
                 break
             digest = self.at[number] = xxh3_128_digest(digest + self.inputs[-1])
             scope.variables.update(dict.fromkeys(step.binds, UNKNOWN))
+
+    def still_holds(self, step: int) -> bool:
+        """Tells whether a step's inputs and surroundings give the same key now."""
+        again = StepKeys(self.context, self.site, self._scope, step + 1)
+        return again.at.get(step) == self.at[step]
 
 
 def _written_by(gap: Gap, key: Key, scope: Scope) -> list[Any]:
