@@ -22,12 +22,6 @@ def ancestors(operation: Any) -> set[Any]:
     return found
 
 
-def captured(graph: Any) -> dict[str, Any]:
-    """Returns the tensors that `graph` captures, by name, for the function being traced."""
-    current = tf.compat.v1.get_default_graph()
-    return {inner.name: current.capture(outer) for outer, inner in graph.captures}
-
-
 def arguments(graph: Any, spec: Any, element: tuple[Any, ...]) -> dict[str, Any]:
     """Returns the tensors of an element, by the names of the arguments of `graph`."""
     values = structure.to_tensor_list(spec, element if type(spec) is tuple else element[0])
@@ -38,9 +32,12 @@ def run_part(graph: Any, operations: Collection[Any], fed: dict[str, Any], resul
     """Copies some operations of `graph` into the function that is being traced.
 
     Args:
-        fed: Tensors to stand for those, by name, that come from the other operations.
+        fed: Tensors to stand for those, by name, that come from the other operations. Those
+            that `graph` captures are added here.
         results: The tensors of `graph` whose copies are wanted.
     """
+    current = tf.compat.v1.get_default_graph()
+    fed = fed | {inner.name: current.capture(outer) for outer, inner in graph.captures}
     whole, part = graph.as_graph_def(add_shapes=True), tf.compat.v1.GraphDef()
     part.library.CopyFrom(whole.library)
     part.versions.CopyFrom(whole.versions)

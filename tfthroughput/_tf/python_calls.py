@@ -19,6 +19,7 @@ from tfthroughput._core.elements import Block
 from tfthroughput._exec.channel import Channel
 from tfthroughput._exec.messages import Result, Task
 from tfthroughput._exec.serialization import unpack
+from tfthroughput._reuse.files import is_write
 from tfthroughput._speculate.guarded import guarded
 from tfthroughput._speculate.job import SourceJob
 from tfthroughput._state.pipes import ReadsOnce
@@ -80,7 +81,7 @@ class _Actions:
     def __call__(self, event: str, args: tuple[Any, ...]) -> None:
         if not self.is_watching:
             return
-        writes = event != "open" or (args[2] & (os.O_WRONLY | os.O_RDWR) and args[0] != os.devnull)
+        writes = event != "open" or (is_write(event, args) and args[0] != os.devnull)
         if writes and not is_called_from(("importlib.", "_frozen_importlib")):
             self.refused = "it changes a file or the environment"
             raise PermissionError(self.refused)

@@ -98,7 +98,6 @@ def map_in_workers(
 
     def first_part(*element: Any) -> tuple[Any, ...]:
         fed = graph_parts.arguments(graph, source.element_spec, element)
-        fed |= graph_parts.captured(graph)
         values = graph_parts.run_part(graph, before, fed, [*call.inputs, *carried])
         with tf.control_dependencies(values):
             mark = _position_mark()
@@ -114,7 +113,6 @@ def map_in_workers(
         returned = run(collect, [ticket, *values[:count]], [t.dtype for t in call.outputs])
         names = (tensor.name for tensor in (*call.outputs, *carried))
         fed = dict(zip(names, (*returned, *values[count:]), strict=True))
-        fed |= graph_parts.captured(graph)
         results = graph_parts.run_part(graph, after, fed, graph.outputs)
         for result, original in zip(results, graph.outputs, strict=True):
             result.set_shape(original.shape)

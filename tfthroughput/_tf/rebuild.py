@@ -104,7 +104,6 @@ def prefetching_interleave(node: DatasetNode, source: Dataset) -> Dataset:
 
     def opened(*element: Any) -> Dataset:
         fed = graph_parts.arguments(graph, source.element_spec, element)
-        fed |= graph_parts.captured(graph)
         handles = graph_parts.run_part(graph, operations, fed, graph.outputs)
         inner = structure.from_compatible_tensor_list(old._map_func.output_structure, handles)
         return (detached(inner) if has_python else inner).prefetch(2 * old._block_length)

@@ -11,14 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import config
 
 from tfthroughput._core.dataset_graph import FILE_READERS, UNREADABLE, DatasetNode, read_dataset
 from tfthroughput._tf import python_steps, read_ahead, rebuild, timing
 from tfthroughput._tf.call_workers import WorkerOptions
 from tfthroughput._tf.rebuild import Dataset, Immovable
 from tfthroughput._tf.stateless import may_share_state
-from tfthroughput._util import machine
+from tfthroughput._util import machine, versions
 from tfthroughput._util.log import logger
 from tfthroughput._util.usercode import place
 
@@ -123,7 +122,7 @@ class _Tuner:
             raise Immovable("it may share state with another step")
         if getattr(node.dataset, "_force_synchronous", False):
             raise Immovable("it has synchronous=True")
-        if config.is_op_determinism_enabled() and node.method != "from_generator":
+        if versions.is_op_determinism_enabled() and node.method != "from_generator":
             raise Immovable("op determinism is on")
         if has_python and self._options.workers == 0:
             raise Immovable("`workers` is 0")
