@@ -8,7 +8,6 @@ import numpy as np
 
 from tfthroughput._core.flatten import Flattener
 from tfthroughput._core.forms import LIST, NUMBER, Form, Rule, Structure, batch_form, masks_in
-from tfthroughput._core.opaque import Opaque as Opaque
 from tfthroughput._core.opaque import size_of
 from tfthroughput._core.rebuild import Rebuilder, View
 from tfthroughput._core.shared_memory import aligned_copy

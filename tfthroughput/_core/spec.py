@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +10,6 @@ import numpy as np
 
 from tfthroughput._core.elements import (
     Block,
-    Opaque,
-    Structure,
     field_kinds,
     field_names,
     join,
@@ -19,7 +17,8 @@ from tfthroughput._core.elements import (
     part_names,
 )
 from tfthroughput._core.flatten import as_array, tensor_key
-from tfthroughput._core.forms import Form, parts_of
+from tfthroughput._core.forms import Form, Structure, parts_of
+from tfthroughput._core.opaque import Opaque
 
 Shape = tuple[int | None, ...] | None
 
@@ -158,20 +157,19 @@ class ElementSpec:
 
     def batched(self) -> "ElementSpec":
         """The signature of batches of these samples."""
-        shapes = (None if f.shape is None else (None, *f.shape) for f in self.fields)
-        fields = tuple(Field(s, f.dtype) for s, f in zip(shapes, self.fields, strict=True))
-        return replace(self, fields=fields)
+        return self._reshaped(lambda shape: None if shape is None else (None, *shape))
 
     def with_batch_size(self, size: int) -> "ElementSpec":
         """Returns this spec with the first axis fixed."""
-        shapes = (f.shape and (size, *f.shape[1:]) for f in self.fields)
-        fields = tuple(Field(s, f.dtype) for s, f in zip(shapes, self.fields, strict=True))
-        return replace(self, fields=fields)
+        return self._reshaped(lambda shape: shape and (size, *shape[1:]))
 
     def loosened(self) -> "ElementSpec":
         """Returns a spec that takes any sizes, unless the user gave this one."""
-        fields = [Field(f.shape and (None,) * len(f.shape), f.dtype) for f in self.fields]
-        return self if self.is_given else replace(self, fields=tuple(fields), is_given=True)
+        loose = self._reshaped(lambda shape: shape and (None,) * len(shape))
+        return self if self.is_given else replace(loose, is_given=True)
+
+    def _reshaped(self, change: Callable[[Shape], Shape]) -> "ElementSpec":
+        return replace(self, fields=tuple(Field(change(f.shape), f.dtype) for f in self.fields))
 
     def code(self) -> str:
         """The `output_signature` that says this."""

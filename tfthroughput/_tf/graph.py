@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfthroughput._core.elements import Block, Structure, leaf_count
+from tfthroughput._core.elements import Block, leaf_count
+from tfthroughput._core.forms import Structure
 from tfthroughput._core.rebuild import assemble
 from tfthroughput._core.spec import ElementSpec, Shape
 from tfthroughput._data.forwarding import ForwardsToSource
