@@ -1,6 +1,7 @@
 """Sources that rewind a random stream to draw the same numbers twice. Each yields both draws."""
 
 import contextlib
+import os
 import random
 import time
 import warnings
@@ -534,3 +535,18 @@ def test_two_composes_with_one_seed_stay_a_pair_in_zipped_generators():
     with pytest.warns(ConverterWarning, match="repeats random draws"):
         ones, others = zip(*Loader(pairs(*both), workers=2), strict=True)
     assert ones == others and len(set(ones)) > COUNT / 2
+
+
+def seeded_between_a_save_and_a_restore():
+    for number in range(30):
+        state = np.random.get_state()
+        np.random.seed(number)
+        sample = load(number), np.random.rand(), os.getpid()
+        np.random.set_state(state)
+        yield sample
+
+
+def test_a_sample_that_is_seeded_between_a_save_and_a_restore_keeps_its_draws_in_parallel():
+    _, draws, pids = zip(*Loader(seeded_between_a_save_and_a_restore(), workers=2), strict=True)
+    assert list(draws) == [np.random.RandomState(number).rand() for number in range(30)]
+    assert len(set(pids)) > 1

@@ -46,6 +46,11 @@ def is_unseeded(generator: Any) -> bool:
     return isinstance(entropy, int) and entropy >= 1 << 96
 
 
+def children_of(generator: Any) -> int | None:
+    """How many generators one of NumPy's has spawned. That is no part of its `state`."""
+    return getattr(getattr(generator, "seed_seq", None), "n_children_spawned", None)
+
+
 def reduce_carried(generator: Any) -> tuple[Any, ...] | None:
     """How to pickle one of NumPy's that has been through an epoch, to give one `is_unseeded`.
 

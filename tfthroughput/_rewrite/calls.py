@@ -26,8 +26,9 @@ REWINDS = _names("__setstate__ manual_seed seed set_rng_state set_state setstate
 SAVES_STREAM = _names("__getstate__ get_rng_state get_state getstate state")
 _OTHER_CHEAP = _names("""
     acquire add appendleft array_split chain clear count cycle debug default_rng deque exception
-    extend index info insert islice iter list next pop popleft print put RandomState readline
-    release remove repeat reverse rotate seek set sort update warning monotonic perf_counter time
+    extend index info insert islice iter list monotonic next perf_counter pop popleft print put
+    RandomState readline release remove repeat reverse rotate seek set sort spawn time update
+    warning
     Exception IndexError KeyError RuntimeError StopIteration ValueError
 """)
 CHEAP = INERT | DRAWS | REWINDS | SAVES_STREAM | _OTHER_CHEAP
@@ -36,7 +37,7 @@ COSTLY_WORDS = _names("augment decode imread load resize sleep transform open ro
 # Calls that return a value and also move their receiver on.
 ADVANCING = _names("""
     __next__ fetchmany fetchone get_chunk get_nowait next pop popitem popleft read readline
-    readlines send setdefault
+    readlines send setdefault spawn
 """)
 # Calls that put their receiver at a given place, wherever it was.
 POSITIONING = _names("execute seek set")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfthroughput._rewrite import calls
-from tfthroughput._rewrite.effects import Effects, Scope, path_of, root_of
+from tfthroughput._rewrite.effects import STREAM, Effects, Scope, path_of, root_of
 from tfthroughput._rewrite.normalise import LOOPS, bodies, contains
 from tfthroughput._rewrite.replays import replays
 
@@ -163,6 +163,8 @@ class Flow:
                 node.effects.may_draw = True
             if len(set(members)) > 1:  # It only steers draws, and those are no change.
                 rewind.effects.changes.clear()
+            for node in members[1 : members.index(rewind)] if start.effects.binds else ():
+                node.effects.changes.discard(STREAM)  # The saved state undoes a seed.
 
     def _find_closures(self) -> dict[str, set[str]]:
         """For each variable that holds a local function, what is written for it afterwards."""

@@ -74,6 +74,8 @@ def parts_of(value: Any, is_shared: bool) -> list[Part]:
     """
     if memos.is_users_memo(value):
         return [parts.Memo(value)]
+    if isinstance(value, np.random.BitGenerator) and seeding.children_of(value) is not None:
+        return [parts.RandomState(value), parts.Children(value)]
     if contents := _contents_of(value):
         is_container = isinstance(value, tuple(_CONTAINERS))
         if not is_container or getattr(value, "__dict__", value) is value:

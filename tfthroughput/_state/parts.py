@@ -427,6 +427,24 @@ class RandomState(Part):
         return ()
 
 
+class Children(Attributes):
+    """How many generators one of NumPy's has spawned, as if that were its only attribute."""
+
+    def __init__(self, generator: Any) -> None:
+        self._dict, self._slots = {}, {}
+        Part.__init__(self, generator)
+
+    def read(self) -> dict[Any, Any]:
+        return {"spawn": self.get("spawn")}
+
+    def get(self, key: Any) -> Any:
+        return seeding.children_of(self.value)
+
+    def _put(self, key: Any, value: Any) -> None:
+        seeds = self.value.seed_seq
+        seeds.__init__(**seeds.state | {"n_children_spawned": value})  # It cannot be assigned.
+
+
 class Memo(Part):
     """A `functools` memo. A change is whether to clear it, and its result for no arguments, if any.
 

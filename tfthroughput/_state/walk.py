@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from tfthroughput._core.seeding import SHARED, is_generator, random_state, state_digest
+from tfthroughput._core.seeding import SHARED, children_of, is_generator, random_state, state_digest
 from tfthroughput._rewrite.calls import ANY_ATTRIBUTE, ANY_ENTRY
 from tfthroughput._state import flags, handles, large, memos, opaque, scratch, tables, watched
 from tfthroughput._state.arrays import ArrayReader, arrow_data
@@ -404,6 +404,8 @@ class Walk(CodeWalk):
             return
         if not (self._long or id(generator) in self._seeds):
             self.random_generators.append(generator)
+        if children := self._facts(children_of, generator):
+            self._parts.append(children)
         if (self._reads_random or self._long) and self._depth != "outline":
             self._will_read_random(generator)
             self._parts.append(state_digest(random_state(generator)))
