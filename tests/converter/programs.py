@@ -157,6 +157,8 @@ import kit.counts, kit.tools
 
 kit.counts.calls, KEY = 0, uuid.uuid4().hex
 csv.field_size_limit(40)
+csv.OF_A_PROGRAM = 0
+np.seterr(under='ignore')
 unnamed = [0]
 
 @functools.cache
@@ -201,6 +203,19 @@ class Steps:
 def c_library():
     return ctypes.CDLL('msvcrt' if sys.platform == 'win32' else None)
 
+def late_limit(i):
+    return csv.field_size_limit(41) if i == LATE % COUNT else csv.field_size_limit()
+
+def late_mode(i):
+    if i == LATE % COUNT:
+        np.seterr(under='warn')
+    return len(np.geterr()['under'])
+
+def late_attribute(i):
+    if i == LATE % COUNT:
+        csv.OF_A_PROGRAM += 1
+    return csv.OF_A_PROGRAM
+
 def fields(i):
     try:
         return len(next(csv.reader(['x' * (50 if i == LATE % COUNT else 5)])))
@@ -232,6 +247,10 @@ HIDDEN_LOADS = [
         ("", "next(vars(np.lib).setdefault(KEY, itertools.count()))"),
         ("", "load(i) + [fields(i), 0, 0]"),
     ]
+]
+# One in five of those programs changes a library's setting.
+SETTING_LOADS = [
+    ("", f"row = load(i) + [late_{name}(i), 0, 0]") for name in ("limit", "mode", "attribute")
 ]
 
 # Each cursor: its set-up, its loop header, and the lines that set `i`. S. marks lasting state.
@@ -379,7 +398,8 @@ def _loop(rng, loads):
 def program(seed, path):
     rng = random.Random(seed)
     hides = seed % 5 == 4
-    lines = _loop(rng, HIDDEN_LOADS if hides else MEMO_LOADS if seed % 10 == 7 else LOADS)
+    hidden = SETTING_LOADS if seed % 25 == 9 else HIDDEN_LOADS
+    lines = _loop(rng, hidden if hides else MEMO_LOADS if seed % 10 == 7 else LOADS)
     if rng.random() < 0.35:
         method = _block("def batches(self, ids):", _block(*lines).replace("S.", "self."))
         definition, call = f"class Data:\n{method}", "Data().batches(list(range(COUNT)))"
@@ -538,10 +558,11 @@ def _surroundings():
         limit = csv.field_size_limit()
         try:
             # A loader that stays open keeps the fork server from one program to the next.
-            with Loader(range(3)):
+            with Loader(range(3)), np.errstate():
                 yield str(Path(folder, "lines.txt"))
         finally:
             csv.field_size_limit(limit)
+            vars(csv).pop("OF_A_PROGRAM", None)
             for name in ("kit", "kit.counts", "kit.tools"):
                 sys.modules.pop(name, None)
 
