@@ -8,7 +8,7 @@ import itertools
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tfthroughput._rewrite.calls import ANY_ATTRIBUTE, ANY_ENTRY
@@ -17,16 +17,14 @@ from tfthroughput._state.code import (
     ANY_MODULE,
     Import,
     Slot,
-    is_heap_type,
     names_in,
     reaches_own_module,
     strings_in,
 )
+from tfthroughput._state.in_libraries import InLibraries
 from tfthroughput._state.kinds import image_iterator_methods, is_dispatcher
 from tfthroughput._state.process import WORKING_FOLDER, label_of, settings_set_by
-from tfthroughput._state.settings import is_attribute_setting
 from tfthroughput._state.texts import Texts
-from tfthroughput._util import libraries
 from tfthroughput._util.machine import LIMITS
 from tfthroughput._util.usercode import is_library, is_user_file, is_users_function
 
@@ -74,8 +72,7 @@ class CodeWalk:
         self.unimported: set[str] = set()
         self.called: set[str] = set()
         self.has_handlers = False
-        self._library_modules: list[types.ModuleType] = []
-        self._searched: set[str] = set()  # Those whose classes have been looked at.
+        self._in_libraries = InLibraries()
         self._follows_code, self._follows_overridden = follows_code, follows_overridden
         self._reads_environment = reads_environment
         self._waiting = collections.deque(roots.items())
@@ -126,46 +123,20 @@ class CodeWalk:
             if overridden:
                 self._follow_named()
 
-    def _named_in_libraries(self) -> Iterator[tuple[types.ModuleType, str, Any]]:
-        """Yields what the code may name in the libraries' modules, and in those that it names."""
-        for module in self._library_modules:
-            for name in sorted(self.names & vars(module).keys()):
-                if type(value := vars(module)[name]) is not types.ModuleType:
-                    yield module, name, value
-                elif value not in self._library_modules and is_library(value.__name__):
-                    self._library_modules.append(value)
-
     def _follow_settings(self) -> None:
         """Follows the libraries' settings that the code may change, by a call or by assignment."""
-        for slot in settings_set_by(self.names, self.libraries, self.called):
+        by_call = settings_set_by(self.names, self.libraries, self.called)
+        for slot in (*by_call, *self._in_libraries.assigned(self.names, self._assignable)):
             self._slot(*slot, label_of(slot))
-        for module, name, value in self._named_in_libraries() if self._assignable else ():
-            if name in self._assignable and is_attribute_setting(module.__name__, name, value):
-                self._slot(vars(module), name, f"{module.__name__}.{name}")
 
     def _follow_patches(self) -> None:
-        """Follows the functions that the script has put in the place of a library's."""
-        for module, name, value in self._named_in_libraries():
-            inner = value.func if type(value) is functools.partial else None
-            if is_users_function(inner or value) or getattr(inner, "__name__", "") == name:
-                self._slot(vars(module), name, f"{module.__name__}.{name}")
-        packages = filter(None, map(sys.modules.get, sorted(self.libraries)))
-        for module in (*self._library_modules, *packages):
-            if module.__name__ not in self._searched:
-                self._searched.add(module.__name__)
-                self._follow_members(module)
+        """Follows the code that the script has put into libraries."""
+        for slot in self._in_libraries.patches(self.names):
+            self._slot(*slot, label_of(slot))
+        for kind, name in self._in_libraries.new_members(self.libraries):
+            is_implicit = type(vars(kind)[name]) is types.FunctionType
+            self._method(kind, name, f"{kind.__name__}.{name}", is_implicit)
         self._follow_named()
-
-    def _follow_members(self, module: types.ModuleType) -> None:
-        """Follows the methods and accessors that the script has given a library's classes."""
-        row = libraries.row_of(module.__name__)
-        for kind in list(vars(module).values()) if row and row.has_public_settings else ():
-            if isinstance(kind, type) and is_heap_type(kind) and is_library(kind.__module__):
-                for name, member in list(vars(kind).items()):
-                    if is_users_function(member):
-                        self._slot(kind, name, f"{kind.__name__}.{name}")
-                    elif _is_users_accessor(member):
-                        self._by_name.append((kind, name, f"{kind.__name__}.{name}"))
 
     def _follow_texts(self, texts: Texts) -> None:
         self.names |= texts.attributes(self.names)
@@ -198,7 +169,7 @@ class CodeWalk:
             self._parts.append(value.__name__)
             if is_library(value.__name__):
                 self.libraries.add(value.__name__.partition(".")[0])
-                self._library_modules.append(value)
+                self._in_libraries.modules.append(value)
             else:
                 self._modules.append(value)
                 names = [name for name in vars(value) if not name.startswith("__")]
@@ -346,13 +317,3 @@ def _is_users_descriptor(member: object) -> bool:
     """Tells whether reading a member may run code, as reading a `cached_property` does."""
     getter = getattr(type(member), "__get__", None)
     return type(getter) is types.FunctionType and not _is_data(member)
-
-
-def _is_users_accessor(member: object) -> bool:
-    """Tells whether a member is the user's property, or a descriptor that makes their class."""
-    if type(member) is property:
-        return is_users_function(member.fget)
-    if type(member) in _METHODS or not _is_users_descriptor(member):
-        return False
-    held = getattr(member, "__dict__", {}).values()
-    return any(isinstance(kind, type) and not is_library(kind.__module__) for kind in held)

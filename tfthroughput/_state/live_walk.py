@@ -143,7 +143,7 @@ class LiveWalk(Walk):
 
     def _tidy(self) -> None:
         self.arrays, self.large_arrays, self.random_generators = self._lists
-        for spent in (self.functions, self.labels, self._by_name, self._library_modules):
+        for spent in (self.functions, self.labels, self._by_name, self._in_libraries.modules):
             spent.clear()
         self._parts, self._top = [], None
 

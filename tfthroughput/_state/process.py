@@ -123,13 +123,13 @@ def is_of_process(slot: Slot) -> bool:
 
 def is_setting(slot: Slot) -> bool:
     """Tells whether a slot is a library's setting, which a call makes or an attribute holds."""
-    module = slot.owner.get("__name__") if type(slot.owner) is dict else None
-    is_attribute = module and settings.is_attribute_setting(module, slot.name, slot.get())
-    return isinstance(slot.owner, SetByCall) or bool(is_attribute)
+    if type(slot.owner) is dict:
+        return settings.is_attribute_setting(*slot, slot.get())
+    return isinstance(slot.owner, SetByCall)
 
 
 def label_of(slot: Slot) -> str:
-    """Returns how the user would write a slot of either kind."""
+    """Returns how the user would write one of the process's slots, or a module's global."""
     if type(slot.owner) is dict:
         return f"{slot.owner['__name__']}.{slot.name}"
     return f"os.environ[{slot.name!r}]" if slot.owner is os.environ else slot.owner.label

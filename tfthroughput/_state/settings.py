@@ -54,8 +54,9 @@ def _may_have_settings(name: str) -> bool:
     return bool(row and row.has_public_settings and is_public)
 
 
-def is_attribute_setting(module: str, name: str, value: Any) -> bool:
-    """Tells whether an attribute of a library's module is one of those that workers are sent."""
+def is_attribute_setting(namespace: dict[str, Any], name: str, value: Any) -> bool:
+    """Tells whether a module's global is one of the libraries' settings that workers are sent."""
+    module = namespace.get("__name__", "")
     return _may_have_settings(module) and is_library(module) and bool(_public_values({name: value}))
 
 
