@@ -18,7 +18,7 @@ class SourceTraceback(Exception):
 
 
 class WorkerError(RuntimeError):
-    """A worker died, and doing its work again did not help."""
+    """A worker died or could not be started, and trying again did not help."""
 
 
 def describe(error: BaseException) -> str:

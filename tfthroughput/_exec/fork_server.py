@@ -66,10 +66,15 @@ def _call(function: Callable[[], None]) -> None:
     gc.freeze()
 
 
-def _fork(control: Connection, parent: int) -> int:
+def _fork(control: Connection, parent: int) -> int | OSError:
+    """Returns the worker's id, or the system's refusal: raising that would end every worker."""
     descriptor, server = recv_handle(control), os.getpid()
     sys.stdout.flush()
-    pid = os.fork()
+    try:
+        pid = os.fork()
+    except OSError as error:
+        os.close(descriptor)
+        return error
     if pid == 0:
         control.close()
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

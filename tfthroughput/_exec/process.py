@@ -13,10 +13,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
-from typing import Any
+from typing import Any, TypeVar
 
 from tfthroughput._core.shared_memory import is_portable
 from tfthroughput._exec.channel import Job
+from tfthroughput._exec.errors import WorkerError
 from tfthroughput._exec.executor import Worker, pickled, version_of
 from tfthroughput._exec.messages import Start
 from tfthroughput._exec.worker_process import kill_group
@@ -25,9 +26,27 @@ from tfthroughput._util.log import logger, tolerating
 from tfthroughput._util.machine import LIMITS, usable_cores
 
 _COSTLY_IMPORT_S, LINGER_S = 1.0, 600.0
+_PAUSES_S = (0.05, 0.5, 2.0)  # Between the tries to start a process.
 _BOOT = "import sys; sys.path[:] = {path!r}; from tfthroughput._exec.{module} import main; main()"
 
 Modules = Mapping[str, str | None]
+T = TypeVar("T")
+
+
+def _persistently(start: Callable[[], T]) -> T:
+    """Starts a process. A system that is short of memory or processes may refuse for a moment."""
+    pauses_s = list(_PAUSES_S)
+    while True:
+        try:
+            return start()
+        except OSError as error:
+            logger.info("Could not start a process: %s", error)
+            if not pauses_s:
+                raise WorkerError(
+                    f"The system would not start a worker ({error}). Use fewer `workers`, or "
+                    "`workers=0` to run in this process."
+                ) from error
+        time.sleep(pauses_s.pop(0))
 
 
 def _start_program(module: str, **variables: str) -> tuple[Connection, "subprocess.Popen[bytes]"]:
@@ -75,7 +94,7 @@ class ForkServer:
     """The handle on a fork server, which lasts while a worker or an executor refers to it."""
 
     def __init__(self) -> None:
-        self._control, self._program = _start_program("fork_server")
+        self._control, self._program = _persistently(partial(_start_program, "fork_server"))
         self._lock = threading.RLock()
         self._asking: int | None = None
         self._modules: dict[str, tuple[str | None, object]] = {}  # Each one's file and version.
@@ -120,11 +139,20 @@ class ForkServer:
         if shared_load and shared_load[0] not in self._loads:
             self._ask("call", shared_load[1])
             self._loads.add(shared_load[0])
+        connection, pid = _persistently(self._fork)
+        kill, is_alive = partial(self._reap, pid), partial(is_running, pid)
+        return Worker(connection, kill, is_alive, is_reusable=not shared_load)
+
+    def _fork(self) -> tuple[Connection, int]:
         ours, theirs = Pipe()
         with theirs:
-            pid = self._ask("fork", None, theirs.fileno())
-        kill, is_alive = partial(self._reap, pid), partial(is_running, pid)
-        return Worker(ours, kill, is_alive, is_reusable=not shared_load)
+            try:
+                answer = self._ask("fork", None, theirs.fileno())
+            except OSError as error:  # The server has been stopped, so it is no use asking again.
+                raise EOFError from error
+        if isinstance(answer, OSError):
+            raise answer
+        return ours, answer
 
     def _reap(self, pid: int) -> int:
         if self._asking == threading.get_ident():  # A finalizer, in the middle of a request.
@@ -175,7 +203,8 @@ class ProcessExecutor:
                 self._may_fork, self._server = False, None
                 break
         logger.debug("Starting a worker as a program")
-        connection, program = _start_program("worker_process", **self._variables)
+        start = partial(_start_program, "worker_process", **self._variables)
+        connection, program = _persistently(start)
         kill, is_alive = partial(_end_program, program), partial(_program_is_running, program)
         return Worker(connection, kill, is_alive, is_starting=True)
 

@@ -73,7 +73,8 @@ class Scheduler:
     Args:
         pool: Where the workers come from.
         job: What they run. It may be replaced; workers that start later get the new one.
-        describe: Names a task's work in an error. None for tasks that are not worth a retry.
+        describe: Names a task's work in an error. None for a trial, whose tasks may depend on those
+            before them: only its first is done again, once, and with no notice.
         autotuner: Says how many workers to use. Without it there is one.
         listener: Sees each result once it is recorded, and any other message before it is acted on.
 
@@ -96,7 +97,7 @@ class Scheduler:
         self._budget_bytes = min(BUDGET_BYTES, _free_bytes(int(time.monotonic()) // 5) // 4)
         self._selector: tuple[list[Worker], Any] = [], None
         self._usual_wait_s = self._waited_s = self._starting_s = 0.0
-        self._has_warned = False
+        self._has_warned = self._has_result = False
         self.tasks: dict[int, Pending] = {}
         self.load: dict[Worker, int] = {}
         if pool.files.is_unread:
@@ -280,7 +281,7 @@ class Scheduler:
                 self._replace(worker, message)
 
     def _record(self, task: Pending, result: Result) -> None:
-        task.result = result
+        task.result, self._has_result = result, True
         self.pool.segments.expect(getattr(result.value, "size", 0))
         if self._autotuner:
             self._autotuner.note_result()
@@ -292,14 +293,15 @@ class Scheduler:
         tasks = [task for task in self.tasks.values() if task.worker is worker and not task.result]
         if tasks and isinstance(cause, Died):
             tasks[0].deaths += 1
-            if worker.has_begun or tasks[0].deaths > _MOST_DEATHS or not self._describe:
+            most = _MOST_DEATHS if self._describe else 0 if self._has_result else 1
+            if worker.has_begun or tasks[0].deaths > most:
                 failure = Failure(self._death_error(tasks[0].number, cause))
                 for task in tasks:
                     self._record(task, Result(task.number, failure=failure))
                 return
             if cause.may_be_memory and self._autotuner:
                 self._autotuner.note_kill()
-            if cause.how not in self.pool.reported_deaths:
+            if self._describe and cause.how not in self.pool.reported_deaths:
                 self.pool.reported_deaths.add(cause.how)
                 notify(f"A worker {cause.how}. Another takes over its work; no data is lost.")
         successor = self.start_worker() if tasks else worker
