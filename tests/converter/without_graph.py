@@ -5,7 +5,7 @@ from tfthroughput._speculate import guarded, inspection
 from tfthroughput._state import memos
 
 inspection.Inspection._digests = lambda self: {}
-guarded._Guard._fingerprints = lambda self, sees_handles: {}
+guarded.Guard._fingerprints = lambda self, sees_handles: {}
 memos.MemoCopy.check = lambda self: 0
 memos.stateful_name = lambda: None
 memos.set_up_calls = tuple

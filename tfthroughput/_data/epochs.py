@@ -330,15 +330,17 @@ class Epochs:
         """Returns the place of the iterator that was read last."""
         readers = sorted(self._readers, key=lambda reader: reader.read_at)
         pipeline, place = self.pipeline, readers[-1].place if readers else None
-        is_serial = pipeline.runner.plan.strategy == "serial"
+        runner = pipeline.runner
+        is_serial = runner.plan.strategy == "serial" or runner.mirrors.has_changed_shards
         cache = pipeline.cache.origin() if pipeline.cache else None
         return self._history.state(place, pipeline.options.seeds, is_serial, cache)
 
     def load_state(self, state: resume.State) -> None:
         pipeline, finished = self.pipeline, self._history.finished
-        done = len(finished) if pipeline.needs_history else len(state.finished)
+        needs_history = pipeline.needs_history(state.is_serial)
+        done = len(finished) if needs_history else len(state.finished)
         is_moved_on = pipeline.runner.is_in_process and (self.has_stopped_early or self._readers)
-        is_elsewhere = pipeline.needs_history and finished != state.finished[:done]
+        is_elsewhere = needs_history and finished != state.finished[:done]
         if is_moved_on or is_elsewhere or self._history.abandoned:
             raise ValueError(
                 "This loader has been read, and its source cannot go back. Make a new source and "

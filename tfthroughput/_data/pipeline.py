@@ -130,11 +130,11 @@ class Pipeline:
         """Whether each batch is made of the source's next elements, as they are read."""
         return not (self.cache or self.options.shuffle_buffer or self.options.share[1] > 1)
 
-    @property
-    def needs_history(self) -> bool:
+    def needs_history(self, has_changed_state: bool) -> bool:
         """Whether an epoch may depend on the earlier ones having been run."""
         runner = self.runner
-        is_stateless = runner.source.kind in ("generator", "sharded") and not runner.is_in_process
+        kinds = ("generator",) if has_changed_state else ("generator", "sharded")
+        is_stateless = runner.source.kind in kinds and not runner.is_in_process
         return bool(self.cache) or not is_stateless or runner.may_keep_new_generators
 
     @property

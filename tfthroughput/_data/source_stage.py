@@ -180,7 +180,7 @@ class SourceStage(Stage):
         pools, walk, (host, hosts) = self._runner.pools, self.capture.walk, job.limits.share
         self.status.has_drawn |= "random" in walk.names or bool(walk.random_generators)
         pools.autotuner.begin(pools.workers.executor.cores())
-        count = len(self._runner.source.shards)
+        count, status = len(self._runner.source.shards), self.status
         tasks = ShardJob(
             job.snapshot,
             job.key,
@@ -192,7 +192,7 @@ class SourceStage(Stage):
         for tracks in [True] if job.tracks_scratch else [False, True]:
             tasks = replace(tasks, tracks_scratch=tracks)
             schedule = functools.partial(Scheduler, pools.workers, tasks, autotuner=pools.autotuner)
-            stage = ShardStage(schedule, count, self.status.definitions, pools.audit)
+            stage = ShardStage(schedule, count, status.definitions, pools.audit, status.journal)
             with contextlib.closing(stage) as shards:
                 for one in shards:
                     is_wanted = shards.position > skip and (shards.position - 1) % hosts == host
@@ -210,7 +210,7 @@ class SourceStage(Stage):
             self.status.on_serial(refusal)
             yield from self._streamed(replace(job, tracks_scratch=False), skip)
         else:
-            self.status.end = End(shards.position)
+            self.status.end = End(shards.position, has_replaced=True)
 
     def _note_late_edit(self, name: str, position: int) -> None:
         runner, options = self._runner, self._runner.options

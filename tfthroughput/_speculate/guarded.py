@@ -1,8 +1,8 @@
 """Tasks that run the user's code, and are valid as long as they change no shared state."""
 
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,16 @@ from tfthroughput._core.elements import Block
 from tfthroughput._exec.channel import Channel, Stopped
 from tfthroughput._exec.messages import Failure, Result, Task
 from tfthroughput._speculate.job import side_effects
-from tfthroughput._state import large
+from tfthroughput._state import large, watched
 from tfthroughput._state.item_log import ItemLog
+from tfthroughput._state.journal import Entry
 from tfthroughput._state.live_walk import LiveWalks
+from tfthroughput._state.patch import Budget
+from tfthroughput._state.probes import Probes
 from tfthroughput._state.scratch import Accesses, History, Tracker
 from tfthroughput._state.walk import Uncheckable, Walk, first_difference
+
+_LOOKS_SHARE, _MOST_GLANCED_BYTES = 0.1, 16 << 10
 
 
 @dataclass(frozen=True)
@@ -29,15 +34,17 @@ class Outcome:
         accesses: The attributes that it read, and the scratch ones that it set, if tracked.
         set_up: The worker's fingerprint since it set something up on first use, if it has.
         has_acted: Whether its process has acted on the world, so that it may not be done again.
+        entries: What a shard has changed in its own argument.
     """
 
-    count: int
-    has_ended: bool
-    seconds: float
-    changed: str | None
-    accesses: Accesses
-    set_up: bytes | None
-    has_acted: bool
+    count: int = 0
+    has_ended: bool = False
+    seconds: float = 0.0
+    changed: str | None = None
+    accesses: Accesses = field(default_factory=Accesses)
+    set_up: bytes | None = None
+    has_acted: bool = False
+    entries: Sequence[Entry] = ()
 
 
 class Validator:
@@ -63,12 +70,12 @@ class Validator:
         return name or ("what it sets up on first use" if is_other else None)
 
 
-class _Guard:
+class Guard:
     """In a worker: watches the state that tasks share."""
 
     def __init__(self, roots: dict[str, Any], tracks_scratch: bool) -> None:
         self._roots, self._names = roots, set[str]()
-        self._walks = LiveWalks(reads_random=False)
+        self.walks, self._budget = LiveWalks(reads_random=False), Budget(_LOOKS_SHARE, 0.0)
         self._tracker = Tracker(frozenset(), keeps_values=False) if tracks_scratch else None
         self._start_from_here()
         self._unopened = self._without_handles()
@@ -78,10 +85,11 @@ class _Guard:
         if self._tracker:
             self._walk = Walk(self._roots, depth="outline")
             self._tracker.track(self._walk.objects)
-        self._before = self._fingerprints(self._walks.walk)
+        self._before = self._fingerprints(self.walks.walk)
 
     def has_only_opened_handles(self) -> bool:
-        return self._without_handles() == self._unopened
+        has_changed_table = self._items and self._items.changed()  # No walk looks inside one.
+        return not has_changed_table and self._without_handles() == self._unopened
 
     def accept_as_set_up(self) -> None:
         self._start_from_here()
@@ -108,14 +116,40 @@ class _Guard:
         if self._tracker:
             self._tracker.begin(self._walk.shared)
 
+    def glance(self) -> Probes:
+        """Returns quick probes of the state. They skip the items of what is long, if unmarked."""
+        probes = (walk := self.walks.walk(self._roots, "outline")).probes()
+        for value in walk.objects:
+            if isinstance(value, np.ndarray):
+                is_small = value.nbytes <= _MOST_GLANCED_BYTES
+                probes.add_facts(np.ndarray.tobytes if is_small else large.is_armed, value)
+            elif (
+                isinstance(value, dict | watched.CountedList | watched.CountedSet)
+                and len(value) >= large.LONG
+            ):
+                probes.add_facts(large.version_of, value)
+        return probes
+
+    def suspects_a_change(self, glance: Probes) -> bool:
+        """Looks in mid-task: at everything, unless that has taken its share of the time."""
+        if (start := time.monotonic()) < self._budget.due and glance.hold():
+            return False
+        name = self._changed()
+        self._items = self._items and self._items.start()
+        self._budget.spend(time.monotonic() - start)
+        return bool(name)
+
+    def _changed(self) -> str | None:
+        if tables := self._items and self._items.changed():
+            return Walk(self._roots, depth="outline").labels.get(id(tables[0]), [*self._roots][-1])
+        return first_difference(self._before, self._fingerprints(self.walks.walk))
+
     def end(self) -> tuple[str | None, Accesses]:
         """The name of what has changed, if anything, and the use that was made of attributes."""
         accesses = Accesses()
         if self._tracker:
             accesses = self._tracker.end().renumbered(self._walk.numbers.get)
-        if self._items and self._items.changed():
-            return "its items", accesses
-        return first_difference(self._before, self._fingerprints(self._walks.walk)), accesses
+        return self._changed(), accesses
 
 
 def _is_equal(ones: list[Block], others: list[Block]) -> bool:
@@ -129,6 +163,7 @@ def guarded(
     shared: dict[str, Any],
     tracks_scratch: bool = False,
     can_repeat: bool = False,
+    guard: Guard | None = None,
 ) -> Callable[[Task], Result]:
     """Returns a task runner that rejects a result if the task changed shared state.
 
@@ -139,7 +174,7 @@ def guarded(
         blocks_for: Gives a task's blocks, and last None if there will be no more.
         can_repeat: Whether `blocks_for` can do a task again.
     """
-    guard = _Guard(shared, tracks_scratch)
+    guard = guard or Guard(shared, tracks_scratch)
 
     def attempt(task: Task) -> tuple[list[Block], Outcome, Failure | None]:
         blocks: list[Block | None] = []

@@ -22,10 +22,14 @@ from tfthroughput._exec.messages import Failure, Result, Task
 from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
 from tfthroughput._rewrite.text import Refusal
 from tfthroughput._speculate.audit import HIDDEN_STATE, Audit
-from tfthroughput._speculate.guarded import Validator, guarded
+from tfthroughput._speculate.guarded import Guard, Outcome, Validator, guarded
 from tfthroughput._speculate.job import SourceJob
 from tfthroughput._state import large
-from tfthroughput._state.own_shard import REORDERS, OwnShard
+from tfthroughput._state.code import is_plain
+from tfthroughput._state.code_walk import CODE
+from tfthroughput._state.division import checkpoint
+from tfthroughput._state.journal import Entry, Journal
+from tfthroughput._state.patch import Share, views_by_root
 from tfthroughput._state.source import ENDED, RoundRobin, Shards, Source
 from tfthroughput._state.walk import Walk
 
@@ -37,19 +41,27 @@ class SeededShards(Shards):
 
     def __init__(self, source: Source, job: SourceJob, walk: Walk) -> None:
         super().__init__(source)
-        self._keys, self._libraries = (job.key, job.held_key), walk.libraries
-        self._held = [(g, quick_state(g)) for g in walk.random_generators]
-        known = set(map(id, walk.random_generators))
-        self.own = functools.cache(lambda index: OwnShard(source.shards[index], known))
+        self._keys = job.key, job.held_key
+        self._libraries = walk.libraries & {*seeding.SELF_SEEDING, "keras"}
+        self._held = {id(g): (g, quick_state(g)) for g in walk.random_generators}
+        self.generators = functools.cache(self._generators)
         self._in_use: list[Any] = []
         self._states: dict[int | None, tuple[list[Any], Any]] = {}
         self._current: int | None = None
 
+    def _generators(self, index: int) -> dict[int, tuple[Any, Any]]:
+        """By `id`, with their first states. The source's walk skips a long list of shards."""
+        if large.is_immutable(argument := self.source.shards[index]):
+            return self._held
+        own = Walk({"": argument}, depth="outline", follows_code=False).random_generators
+        return self._held | {id(g): (g, quick_state(g)) for g in own if id(g) not in self._held}
+
     def read(self, shard: int) -> Any:
         if shard != self._current:
             self._switch(shard)
-        place = self._keys[0], shard % len(self.source.shards), self.positions[shard]
-        seeding.seed_libraries(lambda: seeding.mix(place), self._libraries)
+        if self._libraries:
+            place = self._keys[0], shard % len(self.source.shards), self.positions[shard]
+            seeding.seed_libraries(lambda: seeding.mix(place), self._libraries)
         element = super().read(shard)
         if element is ENDED:
             self._current = None
@@ -58,7 +70,7 @@ class SeededShards(Shards):
     def _switch(self, shard: int) -> None:
         self._states[self._current] = list(map(quick_state, self._in_use)), seeding.entropy.place
         index = shard % len(self.source.shards)
-        first = self._held + self.own(index).generators
+        first = self.generators(index).values()
         held = [generator for generator, _ in first]
         self._current, self._in_use = shard, [*seeding.SHARED, *held]
         if shard in self._states:
@@ -76,16 +88,16 @@ class SeededShards(Shards):
         self._items.pop(shard, None)
         self.positions[shard], self._current = 0, None
 
-    def read_some(self, shard: int, position: int, seconds: float) -> Iterator[Block | None]:
-        """Blocks from `position` on, for about that long; None last if the shard has ended."""
+    def read_some(self, shard: int, position: int, is_enough: Callable[[], bool]) -> Iterator[Any]:
+        """Blocks from `position` on, until it is enough; None last if the shard has ended."""
         while self.positions[shard] < position:  # Its earlier reader has died.
             self.read(shard)
-        stacker, deadline = Stacker(), time.perf_counter() + seconds
+        stacker = Stacker()
         try:
             while (element := self.read(shard)) is not ENDED:
                 blocks = stacker.add(element)
                 yield from blocks
-                if blocks or time.perf_counter() >= deadline:
+                if is_enough() or blocks:
                     break
         except (Exception, SystemExit):
             yield from stacker.flush()
@@ -95,24 +107,26 @@ class SeededShards(Shards):
             yield None
 
 
-def shared_among(shards: tuple[Any, ...]) -> list[Any]:
-    """What more than one shard's argument leads to."""
-    seen: dict[int, Any] = {}
-    shared: dict[int, int] = {}
-    views: dict[int, list[np.ndarray]] = collections.defaultdict(list)
-    for shard in itertools.filterfalse(large.is_immutable, shards):
-        walk = Walk({"shards": shard}, depth="sample", stop_at=shared, opens_watched=False)
-        for value in walk.objects:
-            if id(value) in seen:
-                shared[id(value)] = 0
-            elif isinstance(value, np.ndarray) and value.size:
-                views[id(large.root_array(value))].append(value)
-            seen[id(value)] = value
-    for arrays in views.values():
+def _divided(shards: tuple[Any, ...]) -> tuple[list[Any], dict[int, list[Any]]]:
+    """What the arguments share, their code included, and what each is the first to lead to."""
+    seen: dict[int, int] = {}
+    objects, shared, own = list[Any](), dict[int, Any](), dict[int, list[Any]]()
+    for index, shard in enumerate(shards):
+        if not large.is_immutable(shard):
+            walk = Walk({"": shard}, depth="sample", stop_at=seen, follows_code=False)
+            again = sorted(seen[identity] for identity in walk.shared if identity in seen)
+            shared.update((id(objects[number]), objects[number]) for number in again)
+            seen.update(zip(map(id, walk.objects), itertools.count(len(objects))))
+            objects += own.setdefault(index, walk.objects)
+    for value in objects:
+        kind: Any = type(value)
+        if isinstance(code := kind if is_plain(kind) else value, CODE):
+            shared.setdefault(id(getattr(code, "__code__", code)), code)
+    for arrays in views_by_root(objects).values():
         arrays.sort(key=lambda array: array.ctypes.data)
         if any(map(np.may_share_memory, arrays, arrays[1:])):
-            shared |= dict.fromkeys(map(id, arrays), 0)
-    return [seen[identity] for identity in shared]
+            shared.update(zip(map(id, arrays), arrays, strict=True))
+    return list(shared.values()), own
 
 
 @dataclass(frozen=True)
@@ -120,44 +134,91 @@ class ShardJob(SourceJob):
     """Each task is a shard and a position to read it from. The audit counts shards from the end."""
 
     def open(self, channel: Channel) -> Callable[[Task], Result]:
-        loaded, walk = self.load(channel)
-        shards = SeededShards(loaded.source, self, walk)
-        shared = {"source": loaded.source.value, "shards": shared_among(loaded.source.shards)}
+        return _Reader(self, channel).do
 
-        def read(task: Task) -> Iterator[Block | None]:
-            shard, position = task.work
-            # Other shards' elements come between a task's, where the guards cannot look.
-            is_single = self.tracks_scratch or position == 0
-            yield from shards.read_some(shard, position, 0.0 if is_single else _TASK_S)
-            if shard < 0:
-                shards.forget(shard)
 
-        do = guarded(channel, read, shared, self.tracks_scratch)
-        may_reorder = not REORDERS.isdisjoint(walk.names)
+class _Reader:
+    """In a worker: guards what shards share, and keeps a journal of what each has to itself."""
 
-        def do_and_check_own(task: Task) -> Result:
-            """A worker cannot hand on what a shard leaves in its argument for the next epoch."""
-            result, (shard, _) = do(task), task.work
-            is_over = shard >= 0 and result.details.has_ended and not result.failure
-            is_over = is_over and not result.details.changed
-            if is_over and (name := shards.own(shard).change(may_reorder)):
-                return replace(result, details=replace(result.details, changed=name))
+    def __init__(self, job: ShardJob, channel: Channel) -> None:
+        self._loaded, walk = job.load(channel)
+        self._shards = SeededShards(source := self._loaded.source, job, walk)
+        common, self._own = _divided(source.shards)
+        roots = {"source": source.value, "shards": common}
+        self._guard, self._is_single = Guard(roots, job.tracks_scratch), job.tracks_scratch
+        self._do = guarded(channel, self._read, roots, guard=self._guard)
+        self._shared = self._guard.walks.walk(roots).numbers
+        self._numbers = {id(value): n for n, value in enumerate(self._loaded.objects)}
+        for root, views in views_by_root(self._loaded.objects).items():
+            whole = max(views, key=lambda view: view.nbytes)  # Unpickling may give it a new root.
+            self._numbers.setdefault(root, self._numbers[id(whole)])
+        self._journal, self._audited = functools.cache(self._new_journal), set[int]()
+
+    def _new_journal(self, index: int) -> Journal | None:
+        seeded = self._shards.generators(index)  # Each epoch gives these new draws in any case.
+        own = [v for v in self._own.pop(index, ()) if id(v) not in self._shared]
+        share = Share([value for value in own if id(value) not in seeded], self._numbers)
+        source = replace(self._loaded.source, shards=(self._loaded.source.shards[index],))
+        return Journal(replace(self._loaded, source=source), False, share) if own else None
+
+    def _read(self, task: Task) -> Iterator[Block | None]:
+        (shard, position), positions = task.work, self._shards.positions
+        journal = self._journal(shard) if shard >= 0 else None
+        is_first = not positions[shard]
+        glance = None if self._is_single or is_first else self._guard.glance()
+        due = time.perf_counter() + _TASK_S
+
+        def is_enough() -> bool:
+            if journal:
+                journal.note(positions[shard], is_first)
+            # Other shards' elements come next, and would see a change that is undone later.
+            return not glance or time.perf_counter() > due or self._guard.suspects_a_change(glance)
+
+        return self._shards.read_some(shard, position, is_enough)
+
+    def do(self, task: Task) -> Result:
+        shard, positions = task.work[0], self._shards.positions
+        journal = self._journal(index := shard % len(self._loaded.source.shards))
+        if journal and (shard < 0 or (index in self._audited and not positions[shard])):
+            journal.note(positions[index], is_first=True)
+        if journal and journal.has_changes and not positions[shard]:  # It cannot start anew here.
+            return Result(task.number, None, Outcome(changed="shards"))
+        if shard < 0:  # This worker may come to read the shard, so its argument is put back.
+            roots = {"": self._loaded.source.shards[index]}
+            walk = Walk(roots, depth="sample", stop_at=self._shared, follows_code=False)
+            restore, result = checkpoint(walk), self._do(task)
+            self._shards.forget(shard)
+            self._audited.add(index)
+            restore()
             return result
-
-        return do_and_check_own
+        result = self._do(task)
+        if not journal or result.details.changed:
+            return result
+        is_lost = result.details.has_ended and journal.end(positions[shard] + 1)
+        found = (e for e in journal.entries if e.dropped or (e.patch and e.patch.changes))
+        entries = [Entry(e.position, e.patch, False, e.dropped, is_of_shard=True) for e in found]
+        journal.entries.clear()
+        if not entries:  # A list that was shuffled once is not worth a look at each element.
+            journal.ledger.hot.clear()
+        outcome = replace(result.details, changed="shards" if is_lost else None, entries=entries)
+        return replace(result, details=outcome)
 
 
 @dataclass
 class _Shard:
-    """`tasks` are its tasks, oldest first; `items` its elements, and last None or a failure."""
+    """`tasks` are its tasks, oldest first; `items` its elements, and last None or a failure.
+
+    `entries` are for the elements that have not been given, by their place in the shard.
+    """
 
     worker: Worker | None = None
     position: int = 0
+    given: int = 0
     is_asked: bool = False
     has_ended: bool = False
-    has_begun: bool = False
     tasks: collections.deque[int] = field(default_factory=collections.deque)
     items: collections.deque[Any] = field(default_factory=collections.deque)
+    entries: collections.deque[Entry] = field(default_factory=collections.deque)
 
 
 class ShardStage(Stage):
@@ -165,6 +226,7 @@ class ShardStage(Stage):
 
     Args:
         schedule: Makes the scheduler, given how to name a task and who listens to it.
+        journal: Gets what the shards change in their arguments.
 
     Attributes:
         changed: If the stage has ended early: the name of shared state that a shard changed, or
@@ -172,7 +234,12 @@ class ShardStage(Stage):
     """
 
     def __init__(
-        self, schedule: Callable[..., Scheduler], count: int, definitions: list[Any], audit: Audit
+        self,
+        schedule: Callable[..., Scheduler],
+        count: int,
+        definitions: list[Any],
+        audit: Audit,
+        journal: collections.deque[Entry],
     ) -> None:
         super().__init__()
         self._shards: dict[int, _Shard] = collections.defaultdict(_Shard)
@@ -183,17 +250,21 @@ class ShardStage(Stage):
             listener=self._note_result,
         )
         self._definitions, self._validator = definitions, Validator(only_handles=True)
-        self._audit, self._count = audit, count
+        self._audit, self._count, self._journal = audit, count, journal
         self.changed: str | Refusal | None = None
 
     def _blocks(self) -> Blocks:
+        journal = self._journal
         try:
             while self._order.open and not self.changed:
                 shard = self._shards[self._order.open[0]]
                 if not shard.items:
                     yield from self._fetch(shard)
                     continue
-                item = shard.items.popleft()
+                item, shard.given = shard.items.popleft(), shard.given + 1
+                is_last = not isinstance(item, Block)
+                while shard.entries and (is_last or shard.entries[0].position <= shard.given):
+                    journal.append(shard.entries.popleft()._replace(position=self.position + 1))
                 if isinstance(item, Failure):
                     raise error_of(item, self._definitions)
                 if item is None:
@@ -201,6 +272,8 @@ class ShardStage(Stage):
                 self._order.advance(has_ended=item is None)
                 if item is not None:
                     yield item
+            while self.changed and journal and journal[-1].position > self.position:
+                journal.pop()  # The next reader tells of it.
         finally:
             self._scheduler.close()
 
@@ -212,6 +285,7 @@ class ShardStage(Stage):
                 del self._shard_of[shard.tasks.popleft()]
                 self.changed = self._validator.changed(result.details)
                 blocks = self._scheduler.take(result.number)
+                shard.entries += result.details.entries if result.details else ()
                 yield from self._audited(shard, result, blocks)
                 for block in blocks or ():
                     shard.items.extend(block.singles())
@@ -223,9 +297,8 @@ class ShardStage(Stage):
     def _audited(self, shard: _Shard, result: Result, blocks: list[Block]) -> Iterator[None]:
         """Only a shard's first element is read again. A later one would need all before it."""
         assert shard.worker
-        is_fit = not (shard.has_begun or self.changed or result.failure or result.details.has_acted)
+        is_fit = not (shard.given or self.changed or result.failure or result.details.has_acted)
         task = (-1, lambda _: (self._order.open[0] - self._count, 0)) if is_fit else None
-        shard.has_begun = True
         if (yield from self._audit.check(self._scheduler, task, blocks, shard.worker)):
             self.changed = HIDDEN_STATE
 

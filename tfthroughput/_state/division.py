@@ -50,9 +50,9 @@ def _contents_of(value: Any) -> Part | None:
     if is_cpu_tensor(value):
         with tolerating("see a tensor as an array", TypeError, RuntimeError):
             value = value.detach().numpy()
+    if type(value) is np.ndarray and value.dtype == object:  # A view's copy has no root.
+        return parts.ObjectArray(value)
     if type(value) is np.ndarray and value.nbytes == large.root_array(value).nbytes:
-        if value.dtype == object:
-            return parts.ObjectArray(value)
         is_plain_data = large.is_dense(value) and not value.dtype.hasobject
         return (
             parts.Array(value)

@@ -8,14 +8,15 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tfthroughput._state import parts
-from tfthroughput._state.item_log import ItemLog
+from tfthroughput._state import parts, watched
+from tfthroughput._state.item_log import ItemLog, item_digest
 from tfthroughput._state.patch import (
     Budget,
     Changes,
     Key,
     Ledger,
     Patch,
+    Share,
     memory_behind,
     mutable_in,
     unobserved,
@@ -27,6 +28,7 @@ from tfthroughput._state.snapshot import Loaded
 _SHARE, _CREDIT_S = 0.03, 0.01
 _MOST_HOT_BYTES = 256 << 10  # A part whose patches are larger is looked at only now and then.
 _FEWEST_SWEPT = 16
+_OF_SHARDS = Budget(_SHARE, _CREDIT_S), Budget(_SHARE, _CREDIT_S)  # For all that a process reads.
 _SENT_WHOLE = (parts.Sealed, parts.RandomState)
 
 
@@ -38,6 +40,7 @@ class Entry(NamedTuple):
         is_exact: Whether the patches so far hold all that it had changed.
         dropped: The numbers of objects that it made and has let go of.
         is_first: Whether a copy that skipped the earlier elements has started with this.
+        is_of_shard: Whether it tells only of one shard's argument. It may be told again.
     """
 
     position: int
@@ -45,15 +48,17 @@ class Entry(NamedTuple):
     is_exact: bool
     dropped: tuple[int, ...] = ()
     is_first: bool = False
+    is_of_shard: bool = False
 
 
 def _table_fingerprint(table: Any) -> Any:
     return len(table), table.is_changed
 
 
-def ledger_of_copy(loaded: Loaded) -> Ledger:
+def ledger_of_copy(loaded: Loaded, share: Share | None = None) -> Ledger:
+    read_whole = functools.partial(item_digest, key=watched.EVERYTHING)
     with unobserved():
-        return Ledger(loaded, _table_fingerprint, is_copy=True)
+        return Ledger(loaded, read_whole if share else _table_fingerprint, True, share)
 
 
 def apply(patch: Patch, ledger: Ledger) -> None:
@@ -73,12 +78,15 @@ class Journal:
 
     Attributes:
         entries: Those that have not been sent.
+        has_changes: Whether any have been found.
     """
 
-    def __init__(self, loaded: Loaded, watches_tables: bool) -> None:
-        self.ledger = ledger_of_copy(loaded)
+    def __init__(self, loaded: Loaded, watches_tables: bool, share: Share | None = None) -> None:
+        self.ledger, self.has_changes = ledger_of_copy(loaded, share), False
         self.entries: collections.deque[Entry] = collections.deque()
-        self._budgets = Budget(_SHARE, _CREDIT_S), Budget(_SHARE, _CREDIT_S)
+        self._budgets = (
+            _OF_SHARDS if share else (Budget(_SHARE, _CREDIT_S), Budget(_SHARE, _CREDIT_S))
+        )
         self._due, self._is_exact = 0.0, True
         self._was_whole = True
         self._items = ItemLog(only_tables=True).start() if watches_tables else None
@@ -118,7 +126,7 @@ class Journal:
         self.entries.append(Entry(position, Patch(changes), self._is_exact))
 
     def _record(self, changes: Changes) -> None:
-        ledger, sendable = self.ledger, []
+        ledger, sendable, self.has_changes = self.ledger, [], True
         for key, change in changes:
             part = ledger.parts[key]
             part.accept(change)
@@ -168,7 +176,7 @@ class Journal:
         for number in waiting:
             held: Any = (v for part in ledger.parts_at(number) for v in mutable_in(part.held()))
             held = itertools.chain(held, memory_behind(ledger.objects[number]))
-            found = {n for value in held if (n := ledger.number_of(value)) is not None} - kept
+            found = {n for value in held if (n := ledger.number_of(value)) in ledger.objects} - kept
             kept |= found
             waiting += found
         dropped = tuple(ledger.objects.keys() - kept)

@@ -64,7 +64,7 @@ def is_rereadable(value: Any) -> bool:
     try:
         is_file = isinstance(value, io.IOBase) and not value.writable()
         return stat.S_ISREG(os.fstat(value.fileno()).st_mode) if is_file else kind in _DECODERS
-    except (OSError, ValueError):
+    except (OSError, ValueError, AttributeError):  # A closed `gzip` file raises the last.
         return False
 
 

@@ -46,6 +46,12 @@ def offset_in(root: np.ndarray, array: np.ndarray) -> int:
     return 0 if array is root else array.ctypes.data - root.ctypes.data
 
 
+def span_of(array: np.ndarray) -> tuple[int, int]:
+    """Where an array's first byte lies in its root, and where its last one ends."""
+    start, steps = offset_in(root_array(array), array), np.subtract(array.shape, 1) * array.strides
+    return start + int(steps[steps < 0].sum()), start + int(steps[steps > 0].sum()) + array.itemsize
+
+
 def is_dense(array: np.ndarray) -> bool:
     return array.flags.c_contiguous or array.flags.f_contiguous
 
@@ -106,7 +112,7 @@ class Digests:
         """The digest of a dense root array. `known` spares reading it the first time."""
         reference, old_sample, digest = self._arrays.get(id(array), (None, b"", b""))
         is_known = reference is not None and reference() is array
-        is_clean = is_known and (_is_armed(array) or not is_writable(array))
+        is_clean = is_known and (is_armed(array) or not is_writable(array))
         if is_clean and self.is_hasty and array.nbytes > _VERY_LARGE_BYTES:
             return digest
         sample = sample_digest(array)
@@ -240,7 +246,7 @@ def _has_write_mark() -> bool:
     return False
 
 
-def _is_armed(array: np.ndarray) -> bool:
+def is_armed(array: np.ndarray) -> bool:
     return _has_write_mark() and bool(array.flags.num & _DIRTY_BIT)
 
 
@@ -257,7 +263,7 @@ def arm(array: np.ndarray) -> None:
 
 def disarm(array: np.ndarray) -> None:
     """Clears that flag, with which an array's pickle would be that of a read-only one."""
-    if _is_armed(array):
+    if is_armed(array):
         array.flags.writeable = True
 
 
@@ -287,7 +293,7 @@ class Freezer:
 
     def __call__(self, is_frozen: bool) -> None:
         self._is_frozen = is_frozen
-        self._clean += [array for array in self._arrays.values() if _is_armed(array)]
+        self._clean += [array for array in self._arrays.values() if is_armed(array)]
         for array in self._arrays.values():
             array.flags.writeable = not is_frozen
         while self._clean and not is_frozen:

@@ -147,6 +147,10 @@ class LiveWalk(Walk):
             spent.clear()
         self._parts, self._top = [], None
 
+    def probes(self) -> Probes:
+        """Returns probes that hold for as long as an update would find nothing to walk again."""
+        return Probes([self._layout, *(section.probes for section in self._sections)])
+
     def update(self, roots: Mapping[str, object]) -> bool:
         """Walks again from roots of the same names. Returns False if that takes a new walk."""
         try:
@@ -325,7 +329,7 @@ class LiveWalks:
         self._options = options
         self._latest: dict[tuple[str, ...], LiveWalk] = {}
 
-    def walk(self, roots: Mapping[str, object], depth: str = "all") -> Walk:
+    def walk(self, roots: Mapping[str, object], depth: str = "all") -> LiveWalk:
         """Returns the state as it is now. It may be the walk that an earlier call returned."""
         walk = self._latest.pop(key := (depth, *roots), None)
         if walk is None or not walk.update(roots):

@@ -49,12 +49,13 @@ class Mirrors:
         lock: Held while those objects are read or written.
         has_changed_tables: Whether they have written to an object that is also in a table. A table
             that differs is then no sign of an edit by the user.
+        has_changed_shards: Whether they have written to a shard's argument.
     """
 
     def __init__(self) -> None:
         self.origin, self.lock = Origin(), threading.RLock()
         self.budgets = Budget(_SHARE, _CREDIT_S), Budget(_SHARE, _CREDIT_S)
-        self.has_changed_tables = False
+        self.has_changed_tables = self.has_changed_shards = False
         self.all: weakref.WeakSet[Mirror] = weakref.WeakSet()
 
     def expect_looks_to_take(self, seconds: float) -> None:
@@ -135,7 +136,7 @@ class Mirror:
                     changes, self.lost, self._has_diverged = [], str(error), True
                 for key, change in changes:
                     if key in ledger.parts:
-                        self._write(key, self._unwritten(key, change, entry.is_first))
+                        self._write(key, self._unwritten(key, change, entry), entry.is_of_shard)
                 ledger.forget(entry.dropped)
                 self._is_up_to_date = entry.is_exact
 
@@ -148,16 +149,16 @@ class Mirror:
             except Uncopyable as error:
                 self.lost = str(error)
 
-    def _unwritten(self, key: Key, change: Any, is_first: bool) -> Any:
+    def _unwritten(self, key: Key, change: Any, entry: Entry) -> Any:
         """Leaves out the items that an earlier copy had added to a list."""
         if not isinstance(self._ledger.parts[key], parts.Sequence):
             return change
         (start, items), length = change, self._lengths.get(key, 0)
-        self._lengths[key] = (start or 0) + len(items)
-        is_repeated = is_first and start is not None and length > start
+        is_repeated = (entry.is_first or entry.is_of_shard) and start is not None and length > start
+        self._lengths[key] = max((start or 0) + len(items), length * is_repeated)
         return (start, items[length - start :]) if is_repeated else change
 
-    def _write(self, key: Key, change: Any) -> None:
+    def _write(self, key: Key, change: Any, is_of_shard: bool) -> None:
         part, shared = self._ledger.parts[key], self._shared
         is_lasting = not self._ledger.is_made_by_copy(key[0])
         if isinstance(part, parts.Attributes):
@@ -171,10 +172,11 @@ class Mirror:
             origin.before_write(part)
         part.write(change)
         part.accept(change)
+        shared.has_changed_shards |= is_of_shard
         shared.has_changed_tables |= id(part.value) in self._in_tables
         for origin in origins:
             origin.after_write(part, change)
-        if part.is_cheap:
+        if part.is_cheap and not is_of_shard:  # There may be millions of those.
             self._ledger.hot[key], self.due = part, 0.0
         for other in shared.all if is_lasting and len(shared.all) > 1 else ():
             if other is not self and (twin := other._by_identity.get(part.identity)):

@@ -338,23 +338,26 @@ class Set(Part):
 
 
 class Array(Part):
-    """An array that covers all of its memory. A change is new bytes, by their offsets."""
+    """An array that covers all of its memory. A change is new bytes, by their offsets.
 
-    def __init__(self, value: np.ndarray) -> None:
-        self.is_cheap = value.nbytes <= _SMALL_ARRAY_BYTES
+    Args:
+        views: If given, only the memory that these span is read, and no write mark is trusted.
+    """
+
+    def __init__(self, value: np.ndarray, views: Iterable[np.ndarray] = ()) -> None:
+        spans, size = list(map(large.span_of, views)), value.nbytes
+        self.is_cheap = size <= _SMALL_ARRAY_BYTES
         # A worker process knows a large array to be unchanged without reading it.
-        self._kept = large.digests if value.nbytes >= large.LARGE_BYTES else None
-        self._step = value.nbytes if self._kept else _CHUNK_BYTES
+        self._kept = large.digests if size >= large.LARGE_BYTES and not spans else None
+        step, spans = size if self._kept else _CHUNK_BYTES, spans or [(0, size)]
+        self._chunks = [slice(n, min(n + step, b)) for a, b in spans for n in range(a, b, step)]
         super().__init__(value)
 
     def read(self) -> list[bytes]:
         if self._kept:
             return [self._kept.array(self.value)]
         data: Any = large.raw_bytes(self.value)
-        return [xxh3_128_digest(data[at : at + self._step]) for at in self._starts()]
-
-    def _starts(self) -> range:
-        return range(0, self.value.nbytes, self._step)
+        return [xxh3_128_digest(data[chunk]) for chunk in self._chunks]
 
     def write(self, change: Any) -> None:
         data = large.raw_bytes(self.value)
@@ -366,8 +369,8 @@ class Array(Part):
     def diff(self) -> Any:
         if (now := self.read()) == self.seen:
             return None
-        data, chunks = large.raw_bytes(self.value), zip(self._starts(), self.seen, now, strict=True)
-        return {at: data[at : at + self._step].tobytes() for at, old, new in chunks if old != new}
+        data, chunks = large.raw_bytes(self.value), zip(self._chunks, self.seen, now, strict=True)
+        return {at.start: data[at].tobytes() for at, old, new in chunks if old != new}
 
     def copy(self) -> Any:
         return {0: large.raw_bytes(self.value).tobytes()}

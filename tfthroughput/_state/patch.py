@@ -10,6 +10,7 @@ import io
 import itertools
 import math
 import pickle
+import secrets
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -63,6 +64,13 @@ class Budget:
         self.due = max(self.due, earliest) + cost_s / self.share
 
 
+class Share(NamedTuple):
+    """Some of a copy's objects, with the number of each of the copy's by its `id`."""
+
+    objects: list[Any]
+    numbers: dict[int, int]
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Keeps our own reads of the source's objects out of the guards' logs."""
@@ -87,6 +95,14 @@ def memory_behind(value: Any) -> list[np.ndarray]:
     """Returns the array that a write to this one shows in, if it is a view of only some of that."""
     root = large.root_array(value) if type(value) is np.ndarray else None
     return [root] if type(root) is np.ndarray and root.nbytes != value.nbytes else []
+
+
+def views_by_root(values: Iterable[Any]) -> dict[int, list[np.ndarray]]:
+    """Returns the arrays among some values, by the `id` of the array that owns their memory."""
+    views: dict[int, list[np.ndarray]] = {}
+    for array in (value for value in values if isinstance(value, np.ndarray) and value.size):
+        views.setdefault(id(large.root_array(array)), []).append(array)
+    return views
 
 
 class _Pickler(SourcePickler):
@@ -127,6 +143,7 @@ class Ledger:
     Args:
         table_fingerprint: Shows whether one of the source's tables has changed.
         is_copy: Whether this is a worker's side.
+        share: The objects to look at, if other processes look at the rest.
 
     Attributes:
         hot: The parts that are looked at every time, because the source is known to change them.
@@ -134,18 +151,27 @@ class Ledger:
     """
 
     def __init__(
-        self, loaded: Loaded, table_fingerprint: Callable[[Any], Any], is_copy: bool
+        self,
+        loaded: Loaded,
+        table_fingerprint: Callable[[Any], Any],
+        is_copy: bool,
+        share: Share | None = None,
     ) -> None:
-        self.objects: dict[int, Any] = dict(enumerate([*loaded.objects, *loaded.slots]))
+        self._share, self._views = share, views_by_root(share.objects if share else ())
+        roots = [large.root_array(views[0]) for views in self._views.values()]
+        values = [*roots, *share.objects] if share else [*loaded.objects, *loaded.slots]
+        self._numbers = share.numbers if share else {id(v): n for n, v in enumerate(values)}
+        numbered = {self._numbers[id(v)]: v for v in values if id(v) in self._numbers}
+        self.objects: dict[int, Any] = dict(sorted(numbered.items()))
         self.parts: dict[Key, Part] = {}
         self.hot: dict[Key, Part] = {}
         self.arrays: dict[int, np.ndarray] = {}
         self._cheap: dict[Key, Part] = {}
         self._cells: set[int] = set()
         self._versions: dict[Key, object] = {}
-        self._numbers = {id(value): number for number, value in self.objects.items()}
-        self._loaded_count, self._is_copy = len(self.objects), is_copy
+        self._loaded_count, self._is_copy = len(loaded.objects) + len(loaded.slots), is_copy
         self._next_number = self._loaded_count if is_copy else -1
+        self._next_number += secrets.randbits(64) << 32 if share else 0  # Unlike any other share's.
         for number, value in self.objects.items():
             if number >= len(loaded.objects):
                 self._add(number, [parts.Variable(value)])
@@ -159,8 +185,8 @@ class Ledger:
         self.roots = list(mutable_in(list(loaded.source.roots.values())))
         held = (value for part in list(self.parts.values()) for value in mutable_in(part.held()))
         for value in itertools.chain(self.roots, held):
-            if id(value) in self._numbers and not self.parts_at(self._numbers[id(value)]):
-                self._add(self._numbers[id(value)], self._sealed(value))
+            if (at := self._numbers.get(id(value))) in self.objects and not self.parts_at(at):
+                self._add(at, self._sealed(value))
 
     def _add(self, number: int, found: list[Part]) -> None:
         for part in found:
@@ -168,6 +194,8 @@ class Ledger:
                 root = large.root_array(part.value)
                 if self.arrays.setdefault(id(root), part.value) is not part.value:
                     continue
+                if views := self._views.get(id(root)):  # Other shares may have the rest.
+                    part = parts.Array(part.value, views)
             if isinstance(part, parts.Attributes) and isinstance(part.value, types.FunctionType):
                 part.claim_cells(self._cells)
             key = number, isinstance(part, parts.Attributes)
@@ -186,7 +214,7 @@ class Ledger:
     def _fingerprint(self, value: Any) -> bytes | None:
         options: Any = {"digests": large.digests, "stop_at": self._open, "follows_code": False}
         try:
-            return Walk({"": value}, **options).digest
+            return Walk({"": value}, reads_random=not self._share, **options).digest
         except Uncheckable:
             return None
 

@@ -90,7 +90,7 @@ class Walk(CodeWalk):
         objects: The mutable objects met, in an order that equal states share.
         memos: The `functools` memos among them.
         tables: Those tables, each with its fingerprint.
-        shared: The `id` of each of them that was met more than once.
+        shared: The `id` of each of them that was met more than once, and of each stop that was met.
         unused: By `id`, the models in attributes that no code names, with those names.
         labels: For the `id` of each of them, the name under which it was found, if any.
     """
@@ -229,6 +229,7 @@ class Walk(CodeWalk):
             parts.append(repr(value) if is_fixed else self._facts(repr, value))
         elif id(value) in self._stop_at:
             parts.append(("stop", self._stop_at[id(value)]))
+            self.shared.add(id(value))
         elif name in self._memo_names and _may_be_a_memo(value):
             self.memo_dicts.append(value)
             self.shared.add(id(value))  # It may have another name, which is then looked into.
