@@ -228,7 +228,8 @@ class SourcePickler(cloudpickle.Pickler):
             return _start, (call_of(value),)
         if isinstance(value, LOCKS):
             return (_lock if isinstance(value, LOCKS[0]) else threading.RLock), ()
-        if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+        is_in_memory = isinstance(value, io.BytesIO | io.StringIO) and not value.closed
+        if isinstance(value, io.IOBase) and not is_in_memory:
             return _reduce_file(value)
         if any(value is generator for generator in SHARED):
             return _shared_generator, (SHARED.index(value),)
