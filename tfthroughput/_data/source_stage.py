@@ -21,6 +21,7 @@ from tfthroughput._speculate.stream_stage import EpochStatus, StreamStage
 from tfthroughput._state import snapshot
 from tfthroughput._state.large import is_writable_map
 from tfthroughput._state.pipes import what_is_read_once
+from tfthroughput._state.process import PUT_IT_BACK, settings_among
 from tfthroughput._state.snapshot import Capture
 
 _LOADS_ALL = "Each host has to load all of this source, and keeps its own share."
@@ -28,6 +29,7 @@ _CATCHES_UP = (
     "{}, so this process must go through that epoch again, once, and then run the source itself"
 )
 _KEEP_NUMBERS = "Keep only numbers, lists and arrays from one epoch to the next."
+_KEEP_IT_LOCAL = "Keep that state in the generator's own variables."
 _SAVE_IT = f"Save that input to a file first, or {USE_MAP_FN}"
 _WRITE_IT_FIRST = f"If it needs only to change a batch, change a copy of that. Or {USE_MAP_FN}"
 _TOO_LATE = (
@@ -203,7 +205,8 @@ class SourceStage(Stage):
             self._runner.scratch = "tracked"  # What changed may be scratch.
         if shards.changed:
             why = f"reading a shard changes `{shards.changed}`, which later reads may use"
-            refusal = Refusal(why, "Keep that state in the generator's own variables.")
+            is_setting = shards.changed in settings_among(walk.slots.values())
+            refusal = Refusal(why, PUT_IT_BACK if is_setting else _KEEP_IT_LOCAL)
             if isinstance(shards.changed, Refusal):
                 refusal = self.status.hidden = shards.changed
                 pools.leaders.free()  # The leader must have no history.

@@ -41,7 +41,7 @@ from tfthroughput._speculate.steering import TimedEdit
 from tfthroughput._speculate.validation import CHANGES, Auditor, Validation
 from tfthroughput._speculate.warm_up import CHECKED_ITERATIONS, LIGHT_ITERATIONS, WarmUp, clocks
 from tfthroughput._state import large, memo_log
-from tfthroughput._state.process import PUT_IT_BACK, is_setting
+from tfthroughput._state.process import PUT_IT_BACK, settings_among
 from tfthroughput._state.scratch import Tracker
 from tfthroughput._state.walk import Uncheckable, Walk, first_difference
 from tfthroughput._util.usercode import is_library, is_own_file
@@ -448,7 +448,7 @@ class Controller:
     def _refusal(self, iteration: CountedIteration | None, why: str, fix: str) -> Refusal:
         file, why = self._rewrite.host[0], re.sub(r"`_tft_\d+", "`source", why)
         name = "".join(why.split("`")[1:2])
-        if name in runtime.of_process and is_setting(runtime.of_process[name]):
+        if name in settings_among(runtime.of_process.values()):
             why, fix = CHANGES.replace("`{}`", f"the setting `{name}`"), PUT_IT_BACK
         if iteration is None or is_own_file(file):
             return Refusal(why, fix)

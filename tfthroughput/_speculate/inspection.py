@@ -59,9 +59,8 @@ class Inspection:
         return {name: scope[name] for name in names for scope in scopes if name in scope}
 
     def _digests(self) -> dict[str, Any]:
-        # The walk does not read the loop's own statements, which may change these.
-        of_process = {label: slot.get() for label, slot in runtime.of_process.items()}
-        return {**self.walk.digests, **of_process, STREAMS: seeding.shared_digest()}
+        # The walk does not read the loop's own statements, which may change the process's state.
+        return {**self.walk.digests, **runtime.process_state(), STREAMS: seeding.shared_digest()}
 
     def seed(self, number: int) -> None:
         """Readies the streams for running the payload here."""

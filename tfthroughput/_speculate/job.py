@@ -35,7 +35,7 @@ from tfthroughput._state import (
     tables,
     watched,
 )
-from tfthroughput._state.process import is_of_process, is_setting, label_of, text_of
+from tfthroughput._state.process import is_of_process, label_of, settings_among, text_of
 from tfthroughput._state.snapshot import Loaded, Snapshot
 from tfthroughput._state.span import Span
 from tfthroughput._state.walk import Walk
@@ -214,7 +214,7 @@ class SourceJob(Job):
         for function, code in _LOOPS.items():
             function.__code__ = patched(code, patches)
         loaded = snapshot.load(self.snapshot, patches)
-        own = {label_of(slot): slot for slot in loaded.slots if is_setting(slot)}
+        own = settings_among(loaded.slots)
         runtime.of_process = own | {label_of(s): s for s in loaded.slots if is_of_process(s)}
         channel.definitions = loaded.definitions
         opaque.inherit(loaded.definitions)

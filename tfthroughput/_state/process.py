@@ -10,7 +10,7 @@ import marshal
 import os
 import pickle
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 from tfthroughput._state import large, setting_values, settings
@@ -133,6 +133,11 @@ def label_of(slot: Slot) -> str:
     if type(slot.owner) is dict:
         return f"{slot.owner['__name__']}.{slot.name}"
     return f"os.environ[{slot.name!r}]" if slot.owner is os.environ else slot.owner.label
+
+
+def settings_among(slots: Iterable[Slot]) -> dict[str, Slot]:
+    """Returns the libraries' settings, by their labels."""
+    return {label_of(slot): slot for slot in slots if is_setting(slot)}
 
 
 def text_of(setting: Slot) -> str:
