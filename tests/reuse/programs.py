@@ -23,8 +23,9 @@ from unittest import mock
 import numpy as np
 
 from tests.reuse.helpers import frozen, hits, module_of, reusing, run_cell, seed, settle
-from tfthroughput._reuse import files, recording, site
+from tfthroughput._reuse import recording, site
 from tfthroughput._reuse.instrument import Instrumenter
+from tfthroughput._util import files
 
 COUNT, EPOCHS = 5, 5
 

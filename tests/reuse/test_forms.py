@@ -362,7 +362,7 @@ def test_a_replaced_file_is_read_again_although_its_size_and_time_are_the_same(t
 
 
 def test_a_file_that_was_written_this_instant_is_not_trusted(tmp_path, monkeypatch):
-    monkeypatch.setattr("tfthroughput._reuse.files.TICK_NS", 3600 * 10**9)
+    monkeypatch.setattr("tfthroughput._util.files.TICK_NS", 3600 * 10**9)
     np.save(path := tmp_path / "a.npy", np.zeros(4))
     assert not compared("def load(path): return slow(np.load(path))", [path], 5)[0].hits
 

@@ -5,21 +5,15 @@ TensorFlow's machinery to run, and its code hides what the user's does.
 """
 
 import sys
-from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
+
+from tfthroughput._util.syntax import nested_code
 
 
 def _is_rewritten(value: Any) -> bool:
     is_function = isinstance(value, FunctionType)
     return is_function and "__autograph_generated_file" in value.__code__.co_filename
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested(constant)
 
 
 def _signature(code: CodeType) -> tuple[str, ...]:
@@ -33,8 +27,8 @@ def _original_code(rewritten: CodeType) -> CodeType | None:
         code
         for outer, factories in list(cache.items())
         if any(one.module.__file__ == rewritten.co_filename for one in factories.values())
-        for code in _nested(outer)
-        if _signature(code) == _signature(rewritten)
+        for code in nested_code(outer)
+        if code is not outer and _signature(code) == _signature(rewritten)
     ]
     return found[0] if len(found) == 1 else None
 

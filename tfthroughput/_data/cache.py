@@ -28,10 +28,10 @@ from tfthroughput._data.source_runner import SourceRunner
 from tfthroughput._data.source_stage import SourceStage
 from tfthroughput._data.source_values import SourceValues
 from tfthroughput._exec.errors import WorkerError
-from tfthroughput._reuse.files import Stamp, stamp_from
 from tfthroughput._speculate.messages import End
 from tfthroughput._state.source import Source
 from tfthroughput._util import leftovers
+from tfthroughput._util.files import Stamp, stamp_from
 from tfthroughput._util.log import logger, tolerating
 from tfthroughput._util.machine import free_memory_bytes
 from tfthroughput._util.notices import notify

@@ -8,10 +8,10 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from tfthroughput._data.options import Options
-from tfthroughput._rewrite.text import nested_code
 from tfthroughput._state import snapshot
 from tfthroughput._state.pickling import Uncopyable, refuse_if_live
 from tfthroughput._state.source import Source
+from tfthroughput._util.syntax import nested_code
 from tfthroughput._util.usercode import is_library, is_own_file
 
 

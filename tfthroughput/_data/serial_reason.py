@@ -9,9 +9,10 @@ from dataclasses import replace
 from types import CodeType
 from typing import Any
 
-from tfthroughput._rewrite.text import Refusal, nested_code
+from tfthroughput._rewrite.text import Refusal
 from tfthroughput._state import loops
 from tfthroughput._state.source import Source
+from tfthroughput._util.syntax import nested_code
 from tfthroughput._util.usercode import is_user_file
 
 _ENTRIES = ("__getitem__", "__next__", "__iter__", "__call__")

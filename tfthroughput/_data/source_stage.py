@@ -15,7 +15,8 @@ from tfthroughput._rewrite.text import USE_MAP_FN, Refusal
 from tfthroughput._speculate.controller import WORTH_TRACKING
 from tfthroughput._speculate.leader import InProcessJob, LeaderJob
 from tfthroughput._speculate.messages import End
-from tfthroughput._speculate.shards import ShardJob, ShardStage
+from tfthroughput._speculate.shard_stage import ShardStage
+from tfthroughput._speculate.shards import ShardJob
 from tfthroughput._speculate.start_check import StartCheck
 from tfthroughput._speculate.stream_stage import EpochStatus, StreamStage
 from tfthroughput._state import snapshot

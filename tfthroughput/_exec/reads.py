@@ -18,8 +18,7 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
-from tfthroughput._reuse import files
-from tfthroughput._util import audit_events, libraries
+from tfthroughput._util import audit_events, files, libraries
 from tfthroughput._util.imports import when_imported
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_called_from, is_user_file

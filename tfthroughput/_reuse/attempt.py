@@ -3,14 +3,14 @@
 import time
 from typing import Any, NamedTuple
 
-from tfthroughput._reuse import effects, files
+from tfthroughput._reuse import effects
 from tfthroughput._reuse.keys import Scope
 from tfthroughput._reuse.recording import Recording
 from tfthroughput._reuse.site import Site
 from tfthroughput._reuse.step_keys import Context, StepKeys
 from tfthroughput._reuse.store import Entry
 from tfthroughput._reuse.values import decode
-from tfthroughput._util import strictness
+from tfthroughput._util import files, strictness
 
 
 class Hit(NamedTuple):

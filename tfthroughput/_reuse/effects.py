@@ -13,12 +13,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from tfthroughput._reuse import counters, files, purity
-from tfthroughput._reuse.files import Stamp
+from tfthroughput._reuse import counters, purity
 from tfthroughput._reuse.keys import GENERATORS, is_users, mark_of
 from tfthroughput._reuse.program import Program
 from tfthroughput._state.large import ATOMS
-from tfthroughput._util import audit_events
+from tfthroughput._util import audit_events, files
+from tfthroughput._util.files import Stamp
 from tfthroughput._util.usercode import is_called_from, is_library
 
 # A pickle that names the user's classes brings in code that no key has read.

@@ -11,9 +11,10 @@ from tfthroughput._reuse.emit import UNREPORTED, Emitter
 from tfthroughput._reuse.liveness import mentioned
 from tfthroughput._reuse.program import MARK, Program
 from tfthroughput._reuse.read_paths import is_private
-from tfthroughput._rewrite.text import INLINE, CodeKey, Refusal, Text, key_of, nested_code
+from tfthroughput._rewrite.text import INLINE, CodeKey, Refusal, Text, key_of
 from tfthroughput._state.walk import Walk
 from tfthroughput._util.log import logger
+from tfthroughput._util.syntax import nested_code
 from tfthroughput._util.usercode import is_library, is_own_file
 
 # Where Keras's `flow_from_directory` loads one sample after another.

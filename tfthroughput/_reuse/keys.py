@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_128
 
-from tfthroughput._reuse import files, purity, read_paths, transforms
+from tfthroughput._reuse import purity, read_paths, transforms
 from tfthroughput._reuse.program import MARK, Program
 from tfthroughput._reuse.read_paths import Term
 from tfthroughput._reuse.transforms import Transforms
@@ -32,6 +32,7 @@ from tfthroughput._reuse.values import is_plain_image
 from tfthroughput._state import hdf5, large, watched
 from tfthroughput._state.code import is_plain
 from tfthroughput._state.kinds import contents_of, package_of
+from tfthroughput._util import files
 from tfthroughput._util.log import logger
 from tfthroughput._util.usercode import is_library
 

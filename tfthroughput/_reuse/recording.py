@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tfthroughput._reuse import effects, files
+from tfthroughput._reuse import effects
 from tfthroughput._reuse.effects import Trace
 from tfthroughput._reuse.site import LEAST_GAIN_S, gain_of
 from tfthroughput._reuse.step_keys import StepKeys
 from tfthroughput._reuse.store import Entry
 from tfthroughput._reuse.values import Encoder, Unstorable
+from tfthroughput._util import files
 from tfthroughput._util.log import logger
 
 if sys.platform == "linux":

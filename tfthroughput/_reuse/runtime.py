@@ -15,7 +15,6 @@ from tfthroughput._reuse import effects, purity
 from tfthroughput._reuse.attempt import Hit, look_up
 from tfthroughput._reuse.counters import Counter
 from tfthroughput._reuse.effects import current
-from tfthroughput._reuse.files import WritableMaps
 from tfthroughput._reuse.instrument import library_loop
 from tfthroughput._reuse.keys import Scope, closure_of, is_users, mark_of
 from tfthroughput._reuse.program import BUILTIN, Chain, Program
@@ -26,6 +25,7 @@ from tfthroughput._reuse.store import DAMAGE_SUFFIX, Store
 from tfthroughput._reuse.transforms import Transforms
 from tfthroughput._rewrite.text import CodeKey, patched
 from tfthroughput._util import strictness
+from tfthroughput._util.files import WritableMaps
 from tfthroughput._util.log import logger, tolerating
 
 

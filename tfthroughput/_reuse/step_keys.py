@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from tfthroughput._reuse import files
 from tfthroughput._reuse.chains import Gap
 from tfthroughput._reuse.keys import GENERATORS, UNKNOWN, Key, Scope, Unkeyable
 from tfthroughput._reuse.program import Program
 from tfthroughput._reuse.site import Site
 from tfthroughput._reuse.store import Store
 from tfthroughput._state.kinds import package_of
-from tfthroughput._util import strictness
+from tfthroughput._util import files, strictness
 from tfthroughput._util.log import logger
 
 _CONVERSIONS = (int, float, bool, round, min, max, len, abs)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
-from tfthroughput._reuse.files import Stamp
+from tfthroughput._util.files import Stamp
 
 FORMAT = 1
 FILE_NAME = f"reuse-{FORMAT}.sqlite"

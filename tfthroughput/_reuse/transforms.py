@@ -21,10 +21,11 @@ from tfthroughput._reuse.chains import is_lookup
 from tfthroughput._reuse.liveness import may_swallow_errors
 from tfthroughput._reuse.program import BUILTIN
 from tfthroughput._rewrite.normalise import DEFERRED, name_of, template
-from tfthroughput._rewrite.text import Text, nested_code
+from tfthroughput._rewrite.text import Text
 from tfthroughput._state import scratch
 from tfthroughput._state.kinds import package_of
 from tfthroughput._util import libraries, syntax
+from tfthroughput._util.syntax import nested_code
 from tfthroughput._util.usercode import is_library
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -15,15 +15,8 @@ from tfthroughput._rewrite.opened import unused_files
 from tfthroughput._rewrite.program import Function, Program, names_of, yield_weight
 from tfthroughput._rewrite.slicing import THIN, WHOLE, Slice, Slicer, lasting_writes, whole_cost
 from tfthroughput._rewrite.split import Candidate, Splitter
-from tfthroughput._rewrite.text import (
-    INLINE,
-    USE_MAP_FN,
-    CodeKey,
-    Refusal,
-    Text,
-    key_of,
-    nested_code,
-)
+from tfthroughput._rewrite.text import INLINE, USE_MAP_FN, CodeKey, Refusal, Text, key_of
+from tfthroughput._util.syntax import nested_code
 from tfthroughput._util.usercode import is_own_file
 
 Compiler = Callable[[Text, list[ast.stmt]], CodeType]

@@ -22,7 +22,8 @@ from tfthroughput._rewrite.normalise import (
 )
 from tfthroughput._rewrite.scratch import repositioned, scratch_assignments
 from tfthroughput._rewrite.slicing import Slice, cost, lasting_writes, thin_slice, whole_cost
-from tfthroughput._rewrite.text import INLINE, Refusal, Text, nested_code, parameters_of
+from tfthroughput._rewrite.text import INLINE, Refusal, Text, parameters_of
+from tfthroughput._util.syntax import nested_code
 from tfthroughput._util.usercode import is_library
 
 

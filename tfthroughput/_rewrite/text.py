@@ -17,6 +17,7 @@ from typing import Any
 
 from tfthroughput._rewrite.queries import spell_out_queries
 from tfthroughput._util import syntax
+from tfthroughput._util.syntax import nested_code
 
 CodeKey = tuple[str, CodeType]  # Code objects compare by value, but without their file.
 
@@ -50,14 +51,6 @@ def parameters_of(code: CodeType) -> list[str]:
     starred = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
     count = code.co_argcount + code.co_kwonlyargcount + starred.bit_count()
     return list(code.co_varnames[:count])
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """`code` and everything defined inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
 
 
 @functools.lru_cache(maxsize=4096)

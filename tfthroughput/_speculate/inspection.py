@@ -8,7 +8,6 @@ import numpy as np
 
 from tfthroughput._core import seeding
 from tfthroughput._core.elements import Block
-from tfthroughput._reuse import files
 from tfthroughput._rewrite.build import Rewrite
 from tfthroughput._rewrite.emit import Region
 from tfthroughput._speculate import audit, caught_errors
@@ -20,6 +19,7 @@ from tfthroughput._state.live_walk import LiveWalks
 from tfthroughput._state.memo_log import MemoLog
 from tfthroughput._state.pickling import view_of
 from tfthroughput._state.scratch import Accesses
+from tfthroughput._util import files
 
 STREAMS = "the random state"
 

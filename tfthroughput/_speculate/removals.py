@@ -16,8 +16,8 @@ from typing import Any
 
 from tfthroughput._exec.channel import Channel
 from tfthroughput._exec.messages import Acts, MayRemove
-from tfthroughput._reuse.files import TICK_NS
 from tfthroughput._util import audit_events
+from tfthroughput._util.files import TICK_NS
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_user_file
 

@@ -32,7 +32,7 @@ from tfthroughput._exec.pool import WorkerPool
 from tfthroughput._exec.process import ProcessExecutor
 from tfthroughput._exec.scheduler import Scheduler
 from tfthroughput._exec.worker_process import has_started_a_framework
-from tfthroughput._rewrite.text import Refusal, nested_code
+from tfthroughput._rewrite.text import Refusal
 from tfthroughput._speculate import audit, pairing
 from tfthroughput._speculate.audit import Fields, differences, finished
 from tfthroughput._speculate.job import SourceJob, side_effects
@@ -44,6 +44,7 @@ from tfthroughput._state.snapshot import Capture, Loaded
 from tfthroughput._state.walk import Walk
 from tfthroughput._util.log import logger, tolerating
 from tfthroughput._util.machine import LIMITS
+from tfthroughput._util.syntax import nested_code
 
 MOST_ELEMENTS, _ENOUGH_S, _TOO_SLOW_S = 4, 0.05, 5.0
 # Code that asks which process it is in may well give other data in this one.

@@ -10,9 +10,10 @@ import types
 from typing import Any, NamedTuple
 
 from tfthroughput._rewrite.queries import queried_names
-from tfthroughput._rewrite.text import has_handlers, nested_code
+from tfthroughput._rewrite.text import has_handlers
 from tfthroughput._state.kinds import contents_of, is_image_iterator
 from tfthroughput._util import libraries
+from tfthroughput._util.syntax import nested_code
 from tfthroughput._util.usercode import is_library
 
 MISSING = "<missing>"

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tfthroughput._rewrite.calls import ANY_ATTRIBUTE, ANY_ENTRY
-from tfthroughput._rewrite.text import nested_code
 from tfthroughput._state.code import (
     ANY_MODULE,
     Import,
@@ -26,6 +25,7 @@ from tfthroughput._state.kinds import image_iterator_methods, is_dispatcher
 from tfthroughput._state.process import WORKING_FOLDER, label_of, settings_set_by
 from tfthroughput._state.texts import Texts
 from tfthroughput._util.machine import LIMITS
+from tfthroughput._util.syntax import nested_code
 from tfthroughput._util.usercode import is_library, is_user_file, is_users_function
 
 CODE = (types.FunctionType, type, types.ModuleType)

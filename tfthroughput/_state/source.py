@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tfthroughput._rewrite.text import nested_code
 from tfthroughput._state import loops
 from tfthroughput._state.generators import Call, call_of, is_unstarted
 from tfthroughput._state.kinds import is_keras_sequence, package_of
 from tfthroughput._state.span import Span
+from tfthroughput._util.syntax import nested_code
 
 OPEN_SHARDS = 32  # Fixed, because it decides the order of the data.
 ENDED = object()

@@ -19,11 +19,11 @@ from tfthroughput._core.elements import Block
 from tfthroughput._exec.channel import Channel
 from tfthroughput._exec.messages import Result, Task
 from tfthroughput._exec.serialization import unpack
-from tfthroughput._reuse.files import is_write
 from tfthroughput._speculate.guarded import guarded
 from tfthroughput._speculate.job import SourceJob
 from tfthroughput._state.pipes import ReadsOnce
 from tfthroughput._util import audit_events
+from tfthroughput._util.files import is_write
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.usercode import is_called_from
 

@@ -18,8 +18,8 @@ import numpy as np
 
 from tfthroughput._core import seeding
 from tfthroughput._core.traced_function import closure_of
-from tfthroughput._rewrite.text import nested_code
 from tfthroughput._tf.python_calls import is_pipe
+from tfthroughput._util.syntax import nested_code
 from tfthroughput._util.usercode import is_library
 
 _CONSTANTS = (str, bytes, int, float, complex, range, os.PathLike, np.generic, np.dtype, type(None))

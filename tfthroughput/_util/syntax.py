@@ -3,6 +3,8 @@
 import ast
 import copy
 import threading
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -25,3 +27,11 @@ def copied(tree: T) -> T:
     roots: Any = tree if isinstance(tree, list) else [tree]
     nodes = (node for root in roots for node in ast.walk(root))
     return copy.deepcopy(tree, {id(n): n for n in nodes if not n._fields and not n._attributes})
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """`code` and everything defined inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)

@@ -1,4 +1,4 @@
-"""The files that a result was made from, and whether they are still the same."""
+"""Stamps files, to tell later whether they are still the same."""
 
 import io
 import os
