@@ -4,8 +4,10 @@ import contextlib
 import csv
 import decimal
 import functools
+import itertools
 import os
 import time
+import types
 import warnings
 from unittest import mock
 
@@ -175,6 +177,100 @@ def test_a_source_that_makes_the_same_setting_for_every_batch_stays_parallel(nam
 def test_so_do_shards_that_each_make_it(name):
     source = functools.partial(changing, CHANGES[name], [0, 1])
     plain, loaded, workers = plain_and_loaded(source, 2, shards=[range(0, 40, 2), range(1, 40, 2)])
+    assert loaded == plain
+    assert workers > 1
+
+
+def sets_at_its_start(change, pause_s=0.004):
+    change()
+    for number in range(24):
+        time.sleep(pause_s)
+        yield number
+
+
+@pytest.mark.parametrize("name", ["NumPy's printing", "an attribute"])
+def test_map_fn_has_what_the_source_sets_at_its_start_from_the_first_element(name):
+    source = functools.partial(sets_at_its_start, CHANGES[name])
+    plain, loaded, workers = plain_and_loaded(
+        lambda: (show() for _ in source()), loaded=source, map_fn=lambda _: show()
+    )
+    assert loaded == plain
+    assert workers > 1
+
+
+def test_map_fn_is_given_what_the_source_sets_later_with_a_notice():
+    source = functools.partial(changing, with_truncated_images, [10], range(150))
+    warnings.simplefilter("ignore", ConverterWarning)
+    with own_settings(), pytest.warns(ConverterWarning) as notices:
+        seen = list(Loader(source, workers=2, map_fn=lambda *_: "True" in show()[0]))
+    assert (seen[0], seen[-1]) == (False, True)
+    assert any("changed while `map_fn` was running" in str(one.message) for one in notices)
+
+
+def shown_and_then_changed(_):
+    batch = show()
+    np.set_printoptions(precision=2)
+    return batch
+
+
+def test_a_map_fn_that_reads_a_setting_before_it_changes_it_has_the_old_one_once():
+    warnings.simplefilter("ignore", ConverterWarning)
+    source = functools.partial(sets_at_its_start, int, 0)
+    plain, loaded, _ = plain_and_loaded(
+        lambda: map(shown_and_then_changed, source()), loaded=source, map_fn=shown_and_then_changed
+    )
+    assert loaded == plain
+    assert plain[0] != plain[1]
+
+
+def with_a_setting_until_closed():
+    old = np.seterr(over="raise")
+    try:
+        yield from changing(int, [])
+    finally:
+        np.seterr(**old)
+
+
+@pytest.mark.parametrize("options", [{}, {"map_fn": lambda *batch: batch}], ids=["alone", "map_fn"])
+def test_a_loop_that_stops_early_leaves_no_setting_that_closing_the_source_undoes(options):
+    with own_settings(), Loader(with_a_setting_until_closed, workers=2, **options) as loader:
+        assert all("raise" in str(text) for text, _ in itertools.islice(loader, 20))
+        assert np.geterr()["over"] == "ignore"
+
+
+def test_the_script_keeps_its_own_context_and_handler():
+    warnings.simplefilter("ignore", ConverterWarning)
+    errors = []
+    with own_settings(), np.errstate(divide="call", call=lambda *error: errors.append(error)):
+        context, handler = decimal.getcontext(), np.geterrcall()
+        for name in ("decimals", "NumPy's errors"):
+            list(Loader(changing(CHANGES[name], [20]), workers=2))
+        assert (context.prec, np.geterr()["over"]) == (3, "raise")
+        assert decimal.getcontext() is context
+        assert np.geterrcall() is handler
+
+
+def test_an_attribute_of_a_module_that_a_function_imports_is_seen():
+    def shown(number):
+        from PIL import ImageFile
+
+        time.sleep(0.004)
+        ImageFile.LOAD_TRUNCATED_IMAGES |= number == 20
+        return str(ImageFile.LOAD_TRUNCATED_IMAGES), os.getpid()
+
+    with pytest.warns(ConverterWarning, match="the setting `PIL.ImageFile.LOAD_TRUNCATED_IMAGES`"):
+        plain, loaded, _ = plain_and_loaded(lambda: (shown(number) for number in range(40)), 2)
+    assert loaded == plain
+
+
+def test_an_attribute_that_only_has_a_settings_name_changes_nothing():
+    def rows():
+        for _ in range(40):
+            counts = types.SimpleNamespace()
+            counts.nan = np.isnan(0.0)
+            yield show()
+
+    plain, loaded, workers = plain_and_loaded(rows)
     assert loaded == plain
     assert workers > 1
 

@@ -550,3 +550,19 @@ def test_a_sample_that_is_seeded_between_a_save_and_a_restore_keeps_its_draws_in
     _, draws, pids = zip(*Loader(seeded_between_a_save_and_a_restore(), workers=2), strict=True)
     assert list(draws) == [np.random.RandomState(number).rand() for number in range(30)]
     assert len(set(pids)) > 1
+
+
+def restored_after_the_yield():
+    for number in range(24):
+        jitter = np.random.rand()
+        state = np.random.get_state()
+        np.random.seed(number)
+        yield load(number), np.random.rand(), jitter
+        np.random.set_state(state)
+
+
+def test_a_stream_that_is_restored_after_the_yield_goes_on_to_new_draws():
+    with Loader(restored_after_the_yield, workers=2, seed=1) as loader:
+        _, own, jitters = zip(*(sample for _ in range(2) for sample in loader), strict=True)
+    assert list(own) == [np.random.RandomState(number).rand() for number in range(24)] * 2
+    assert len(set(jitters)) == 48

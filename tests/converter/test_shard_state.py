@@ -1,11 +1,13 @@
 """What shards change, in their own arguments and in what they share, against plain Python."""
 
 import collections
+import functools
 import gzip
 import itertools
 import os
 import random
 import signal
+import time
 import types
 
 import numpy as np
@@ -254,3 +256,18 @@ def test_the_warning_names_a_table_whose_item_is_changed():
     records = [{"n": n} for n in range(5000)]
     with pytest.warns(ConverterWarning, match="reading a shard changes `records`"):
         assert list(Loader(read, shards=[0, 1], workers=2)) == [1, 2]
+
+
+def sums_of_the_whole(whole, part):
+    for step in range(6):
+        time.sleep(0.004)
+        part[5000 + step] += step >= 3
+        yield int(whole.sum())
+
+
+def test_a_write_to_a_slice_of_a_large_array_that_every_shard_reads_is_seen():
+    whole = np.zeros(400_000)
+    read = functools.partial(sums_of_the_whole, whole)
+    with pytest.warns(ConverterWarning, match="reading a shard changes"):
+        sums = list(Loader(read, shards=np.array_split(whole, 4), workers=2))
+    assert sums == [0] * 12 + list(range(1, 13))

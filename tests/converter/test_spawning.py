@@ -64,3 +64,15 @@ def test_a_map_fn_that_spawns_runs_in_this_process():
     with pytest.warns(UserWarning, match="`map_fn` runs on one thread.* because it changes"):
         places, _ = two_epochs(range(40), map_fn=data.sample)
     assert places == plain(30)
+
+
+def children_of(rng):
+    for _ in range(6):
+        time.sleep(0.004)
+        yield rng.spawn(1)[0].bit_generator.seed_seq.spawn_key[0], os.getpid()
+
+
+@parallel
+def test_a_shards_own_generator_goes_on_to_new_children_in_the_next_epoch():
+    places, _ = two_epochs(children_of, shards=[np.random.default_rng(seed) for seed in (1, 2)])
+    assert places == [place for place in range(12) for _ in range(2)]

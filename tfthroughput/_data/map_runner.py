@@ -25,10 +25,12 @@ from tfthroughput._speculate.mapping import (
 )
 from tfthroughput._speculate.start_check import StartCheck
 from tfthroughput._state import loops, snapshot
+from tfthroughput._state.code import Slot
 from tfthroughput._state.generators import Call
 from tfthroughput._state.mirror import Mirror, Mirrors
 from tfthroughput._state.patch import Budget
 from tfthroughput._state.pickling import Uncopyable
+from tfthroughput._state.process import settings_among
 from tfthroughput._state.source import Source
 from tfthroughput._util.log import tolerating
 from tfthroughput._util.notices import notify
@@ -48,12 +50,16 @@ _PASS_IT = "Remove that change, or make it in an earlier step and pass the value
 class MapRunner:
     """Makes each epoch's `map_fn` stage, and remembers whether the function can leave.
 
+    Args:
+        source: What gives the function its elements.
+
     Attributes:
         reason: Why it has had to stay in this process, if it has.
     """
 
-    def __init__(self, options: Options, reuse: "StageReuse | None" = None) -> None:
+    def __init__(self, source: Source, options: Options, reuse: "StageReuse | None") -> None:
         assert options.map_fn
+        self._source = source
         self._reuse, self.reason = reuse, ""
         self._options, self._function = options, options.map_fn
         self.pools = Pools(options)
@@ -78,6 +84,14 @@ class MapRunner:
         """Those that the function holds."""
         with tolerating("look at `map_fn`", Uncopyable):
             return snapshot.survey(Source("callable", self._function), "outline").random_generators
+        return []
+
+    @functools.cached_property
+    def _settings_of_source(self) -> list[Slot]:
+        """The libraries' settings that the source may change, which hold for the function too."""
+        with tolerating("look at the source", Uncopyable):
+            slots = snapshot.survey(self._source, "outline").slots
+            return list(settings_among(slots.values()).values())
         return []
 
     def status(self) -> MapStatus:
@@ -139,9 +153,8 @@ class MapRunner:
         job, capture = None, None
         try:
             if not self.is_in_process:
-                capture = snapshot.capture(
-                    Source("callable", self._function), self._options.is_local
-                )
+                function, also = Source("callable", self._function), self._settings_of_source
+                capture = snapshot.capture(function, self._options.is_local, also=also)
                 self._latest = capture  # The next epoch's may share its tables.
                 reuse = self._reuse.settings(capture.walk) if self._reuse else None
                 job = MapJob(capture.snapshot, key, reuse=reuse, held_key=held_key)
@@ -170,5 +183,6 @@ class MapRunner:
         source = Source("generator", Call(loops.by_mapping, (self._function, *arguments), {}))  # type: ignore[arg-type]
         with tolerating("copy `map_fn` with an element", Uncopyable):
             capture = snapshot.capture(source, self._options.is_local)
-            return StartCheck(self.pools.local, capture, SourceJob(capture.snapshot, 0))
+            job = SourceJob(capture.snapshot, 0)
+            return StartCheck(self.pools.local, capture, job, takes_settings=True)
         return None

@@ -20,7 +20,7 @@ from tfthroughput._data.source_stage import SourceStage
 from tfthroughput._exec.file_use import FileUse
 from tfthroughput._rewrite.build import never_ends
 from tfthroughput._speculate.mapping import MapStage
-from tfthroughput._state import setting_values
+from tfthroughput._state import setting_values, settings
 from tfthroughput._state.source import Source
 from tfthroughput._state.span import Span
 
@@ -102,7 +102,7 @@ class Pipeline:
         self.runner = SourceRunner(source, options, reuse[0])
         if self.cache:
             self.cache.follow(self.runner)
-        self.mapper = MapRunner(options, reuse[1]) if options.map_fn else None
+        self.mapper = MapRunner(source, options, reuse[1]) if options.map_fn else None
         self._runners = [runner for runner in (self.runner, self.mapper) if runner]
         self.files = FileUse()
         for runner in self._runners:
@@ -166,6 +166,9 @@ class Pipeline:
         """Call it when the start of an epoch has been read, and is kept for a later reader."""
         if self.mapper and epoch.mapped:
             self.mapper.note_rest(epoch.mapped)
+            if self.mapper.is_in_process and (capture := epoch.source.capture):
+                # A setting that the function has changed is no reason to call it again.
+                capture.snapshot = replace(capture.snapshot, settings=settings.current())
 
     def source_position(self, epoch: Epoch, undelivered: int = 0) -> int:
         """Returns the run's elements in the batches that have been taken, but for the last few."""

@@ -79,7 +79,9 @@ class SourceStage(Stage):
     def start_check(self) -> StartCheck | None:
         if self.capture is None or not isinstance(self._job, LeaderJob):
             return None
-        return StartCheck(self._runner.pools.local, self.capture, self._job)
+        runner = self._runner
+        is_apart = bool(runner.options.map_fn) or runner.source.kind == "sharded"
+        return StartCheck(runner.pools.local, self.capture, self._job, takes_settings=is_apart)
 
     def _blocks(self) -> Blocks:
         runner, job = self._runner, self._job
@@ -206,11 +208,12 @@ class SourceStage(Stage):
             self._runner.scratch = "tracked"  # What changed may be scratch.
         if shards.changed:
             why = f"reading a shard changes `{shards.changed}`, which later reads may use"
-            is_setting = shards.changed in settings_among(walk.slots.values())
-            refusal = Refusal(why, PUT_IT_BACK if is_setting else _KEEP_IT_LOCAL)
+            refusal = Refusal(why, _KEEP_IT_LOCAL)
             if isinstance(shards.changed, Refusal):
                 refusal = self.status.hidden = shards.changed
                 pools.leaders.free()  # The leader must have no history.
+            elif shards.changed in settings_among(walk.slots.values()):
+                refusal = Refusal(why, PUT_IT_BACK)
             self.status.on_serial(refusal)
             yield from self._streamed(replace(job, tracks_scratch=False), skip)
         else:

@@ -158,6 +158,9 @@ class Flow:
     def _tie_replays(self) -> None:
         for rewind, start, members in replays(self.nodes):
             self.has_replay |= start is not rewind
+            for node in self.nodes if set(members) == {rewind} and rewind.effects.reads else ():
+                if STREAM in node.effects.changes:  # The cursor seeds, so it must undo that too.
+                    node.tied.add(rewind)
             for node in members:
                 node.tied.update(members)
                 node.effects.may_draw = True

@@ -11,7 +11,6 @@ from tfthroughput._core.elements import Block
 from tfthroughput._exec.channel import Channel, Stopped
 from tfthroughput._exec.messages import Failure, Result, Task
 from tfthroughput._speculate.job import side_effects
-from tfthroughput._speculate.runtime import runtime
 from tfthroughput._state import large, watched
 from tfthroughput._state.item_log import ItemLog
 from tfthroughput._state.journal import Entry
@@ -35,7 +34,6 @@ class Outcome:
         accesses: The attributes that it read, and the scratch ones that it set, if tracked.
         set_up: The worker's fingerprint since it set something up on first use, if it has.
         has_acted: Whether its process has acted on the world, so that it may not be done again.
-        of_process: The settings, variables and folder that the code may change, as it left them.
         entries: What a shard has changed in its own argument.
     """
 
@@ -46,7 +44,6 @@ class Outcome:
     accesses: Accesses = field(default_factory=Accesses)
     set_up: bytes | None = None
     has_acted: bool = False
-    of_process: dict[str, Any] = field(default_factory=dict)
     entries: Sequence[Entry] = ()
 
 
@@ -60,7 +57,6 @@ class Validator:
     def __init__(self, only_handles: bool = False) -> None:
         self._history, self._only_handles = History(), only_handles
         self._set_up: bytes | None = None
-        self._of_process: dict[str, Any] = {}
 
     def changed(self, outcome: Outcome | None) -> str | None:
         """The name of state that makes this result invalid, if any."""
@@ -69,10 +65,7 @@ class Validator:
         # What is set up on first use must come out the same in every worker.
         self._set_up = self._set_up or outcome.set_up
         is_other = outcome.set_up != self._set_up and (outcome.set_up or not self._only_handles)
-        # So must a setting, which only the very first task can therefore change.
-        self._of_process = self._of_process or outcome.of_process
-        name = outcome.changed or first_difference(self._of_process, outcome.of_process)
-        name = name or self._history.conflict(outcome.accesses)
+        name = outcome.changed or self._history.conflict(outcome.accesses)
         self._history.add(outcome.accesses)
         return name or ("what it sets up on first use" if is_other else None)
 
@@ -103,9 +96,9 @@ class Guard:
         self.set_up = b"".join(self._before.values())
 
     def _without_handles(self) -> dict[str, bytes]:
-        """Leaves out the process's settings too, which `Validator` compares."""
-        without: Any = {"reads_random": False, "sees_handles": False, "reads_environment": False}
-        return self._fingerprints(lambda roots: Walk(roots, digests=large.digests, **without))
+        return self._fingerprints(
+            lambda roots: Walk(roots, digests=large.digests, reads_random=False, sees_handles=False)
+        )
 
     def _fingerprints(self, walk_from: Callable[[dict[str, Any]], Walk]) -> dict[str, bytes]:
         if not self._roots:
@@ -197,7 +190,7 @@ def guarded(
         has_ended = failure is not None or len(made) < len(blocks)
         count = sum(block.count for block in made)
         facts = *guard.end(), guard.set_up, not shared or side_effects().has_acted
-        return made, Outcome(count, has_ended, seconds, *facts, runtime.process_state()), failure
+        return made, Outcome(count, has_ended, seconds, *facts), failure
 
     def do(task: Task) -> Result:
         if shared:

@@ -18,6 +18,7 @@ from tfthroughput._state.item_log import ItemLog, item_digest
 from tfthroughput._state.live_walk import LiveWalks
 from tfthroughput._state.memo_log import MemoLog
 from tfthroughput._state.pickling import view_of
+from tfthroughput._state.process import text_of
 from tfthroughput._state.scratch import Accesses
 from tfthroughput._util import files
 
@@ -60,7 +61,8 @@ class Inspection:
 
     def _digests(self) -> dict[str, Any]:
         # The walk does not read the loop's own statements, which may change the process's state.
-        return {**self.walk.digests, **runtime.process_state(), STREAMS: seeding.shared_digest()}
+        of_process = {label: text_of(slot) for label, slot in runtime.of_process.items()}
+        return {**self.walk.digests, **of_process, STREAMS: seeding.shared_digest()}
 
     def seed(self, number: int) -> None:
         """Readies the streams for running the payload here."""

@@ -110,10 +110,12 @@ class LeaderJob(SourceJob):
 
     Attributes:
         carries: Whether an epoch goes on from the state that the last left; None to find out.
+        may_tidy_up: Whether closing one of the source's generators may run code of the user's.
     """
 
     limits: Limits = Limits()  # noqa: RUF009 - It is frozen.
     carries: bool | None = None
+    may_tidy_up: bool = False
 
     @property
     def can_jump(self) -> bool:
@@ -137,6 +139,8 @@ class _Leader:
         self._job, self._channel, self._stream = job, channel, stream
         self._loaded, self._walk = job.load(channel)
         self._journal = Journal(self._loaded, watches_tables=job.carries is not False)
+        if job.may_tidy_up:
+            self._journal.hold_back_settings()
         self._edits = PendingEdits(lambda: self._journal.ledger, job.edits)
         self._controller = job.rewrite and Controller(
             channel, stream.sender, job.rewrite, job.limits, self._edits.waiting, self._edit_loop

@@ -171,9 +171,6 @@ class Runtime:
         self.seeded: set[int] = set()
         self.place = [-(1 << 62), 0]
 
-    def process_state(self) -> dict[str, Any]:
-        return {label: slot.get() for label, slot in self.of_process.items()}
-
     def iteration(self, region: int) -> Iteration:
         if self.next_iteration is None or self.pins or self.current:
             return Iteration()

@@ -100,11 +100,11 @@ class SeededShards(Shards):
             yield None
 
 
-def _divided(shards: tuple[Any, ...]) -> tuple[list[Any], dict[int, list[Any]]]:
+def _divided(source: Source) -> tuple[list[Any], dict[int, list[Any]]]:
     """What the arguments share, their code included, and what each is the first to lead to."""
     seen: dict[int, int] = {}
     objects, shared, own = list[Any](), dict[int, Any](), dict[int, list[Any]]()
-    for index, shard in enumerate(shards):
+    for index, shard in enumerate(source.shards):
         if not large.is_immutable(shard):
             walk = Walk({"": shard}, depth="sample", stop_at=seen, follows_code=False)
             again = sorted(seen[identity] for identity in walk.shared if identity in seen)
@@ -115,9 +115,10 @@ def _divided(shards: tuple[Any, ...]) -> tuple[list[Any], dict[int, list[Any]]]:
         kind: Any = type(value)
         if isinstance(code := kind if is_plain(kind) else value, CODE):
             shared.setdefault(id(getattr(code, "__code__", code)), code)
-    for arrays in views_by_root(objects).values():
+    of_function = views_by_root(Walk({"": source.value}, depth="sample").arrays)
+    for root, arrays in views_by_root(objects).items():
         arrays.sort(key=lambda array: array.ctypes.data)
-        if any(map(np.may_share_memory, arrays, arrays[1:])):
+        if root in of_function or any(map(np.may_share_memory, arrays, arrays[1:])):
             shared.update(zip(map(id, arrays), arrays, strict=True))
     return list(shared.values()), own
 
@@ -136,7 +137,8 @@ class _Reader:
     def __init__(self, job: ShardJob, channel: Channel) -> None:
         self._loaded, walk = job.load(channel)
         self._shards = SeededShards(source := self._loaded.source, job, walk)
-        common, self._own = _divided(source.shards)
+        self._may_spawn = "spawn" in walk.names
+        common, self._own = _divided(source)
         roots = {"source": source.value, "shards": common}
         self._guard, self._is_single = Guard(roots, job.tracks_scratch), job.tracks_scratch
         self._do = guarded(channel, self._read, roots, guard=self._guard)
@@ -148,7 +150,8 @@ class _Reader:
         self._journal, self._audited = functools.cache(self._new_journal), set[int]()
 
     def _new_journal(self, index: int) -> Journal | None:
-        seeded = self._shards.generators(index)  # Each epoch gives these new draws in any case.
+        # Each epoch gives these new draws in any case, but not new children.
+        seeded = {} if self._may_spawn else self._shards.generators(index)
         own = [v for v in self._own.pop(index, ()) if id(v) not in self._shared]
         share = Share([value for value in own if id(value) not in seeded], self._numbers)
         source = replace(self._loaded.source, shards=(self._loaded.source.shards[index],))

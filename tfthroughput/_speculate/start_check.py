@@ -36,10 +36,12 @@ from tfthroughput._rewrite.text import Refusal
 from tfthroughput._speculate import audit, pairing
 from tfthroughput._speculate.audit import Fields, differences, finished
 from tfthroughput._speculate.job import SourceJob, side_effects
+from tfthroughput._speculate.runtime import runtime
 from tfthroughput._state import large, memos, outside, snapshot
 from tfthroughput._state.division import checkpoint
 from tfthroughput._state.item_log import ItemLog
 from tfthroughput._state.pickling import Uncopyable
+from tfthroughput._state.process import settings_among, text_of
 from tfthroughput._state.snapshot import Capture, Loaded
 from tfthroughput._state.walk import Walk
 from tfthroughput._util.log import logger, tolerating
@@ -70,6 +72,7 @@ class _Trial:
         imported: The user's modules that it has imported, and the training process has not.
         calls: The calls of memos that the training process is to make.
         memo: The name of a memo whose results turned out to be state.
+        settings: By label, those that it makes at its start, and could as well find made.
         unpaired: The line whose repeated draws the rewrite would change.
     """
 
@@ -82,6 +85,7 @@ class _Trial:
     calls: tuple[memos.Call, ...]
     memo: str | None
     unpaired: Refusal | None
+    settings: dict[str, Any]
 
 
 class _Start(NamedTuple):
@@ -117,6 +121,28 @@ def _may_close_something(walk: Walk) -> bool:
     return can_close and any("YIELD_FROM" in step.opname for step in steps)
 
 
+def _settings_now() -> dict[str, Any]:
+    return {n: slot.get() for n, slot in settings_among(runtime.of_process.values()).items()}
+
+
+def _made_at_start(
+    left: dict[str, Any], start: Callable[[], Any], gives_the_same: Callable[[Any], bool]
+) -> dict[str, Any]:
+    """Returns those of a run's settings that its first element makes, if no element can tell.
+
+    Args:
+        left: What the run has left changed, although its generators were closed.
+        start: Returns the walk of a new copy, and a function that runs so many elements.
+        gives_the_same: Takes such a function, and compares its elements with that run's.
+    """
+    start()[1](1)
+    made = dict(left.items() & _settings_now().items())
+    _, run = start()
+    for label, value in made.items():
+        runtime.of_process[label].set(value)
+    return made if gives_the_same(run) and made.items() <= _settings_now().items() else {}
+
+
 @dataclass(frozen=True)
 class ProbeJob(SourceJob):
     """Tells whether a callable is a factory of iterators, or gives one batch a call."""
@@ -150,7 +176,9 @@ class _CopyJob(SourceJob):
             if task.work:
                 return answer(task, run(loaded, task.work).fields)
             began, items = time.monotonic(), ItemLog(only_tables=True).start()
+            before = _settings_now()
             fields, count, has_failed = run(loaded, None)
+            left = dict(_settings_now().items() - before.items())
             may_repeat = not side_effects().actions and time.monotonic() - began < _TOO_SLOW_S
             # The training process cannot seed these alike, and must not start a framework.
             is_seedable = not seeding.entropy.place[1] and not walk.libraries & _OWN_STREAMS
@@ -164,7 +192,11 @@ class _CopyJob(SourceJob):
                 copy, found = (loaded, walk) if is_undone else self.load(channel)
                 return found, lambda elements: run(copy, elements).fields
 
-            unsteady, unpaired = [], None
+            def gives_the_same(run_again: Callable[[int], Fields]) -> bool:
+                return set(differences(fields, run_again(count))) <= set(unsteady)
+
+            unsteady: list[str] = []
+            unpaired, made = None, {}
             if may_repeat and not (memo or any(needs)):
                 rewrite = self.rewrite if pairing.may_repeat_draws(outline) else None
                 found, run_again = start()
@@ -172,8 +204,10 @@ class _CopyJob(SourceJob):
                 with plain.counting() if rewrite else contextlib.nullcontext():
                     unsteady = differences(fields, run_again(count))
                 unpaired = pairing.unpaired(plain, count, rewrite, start) if rewrite else None
+                made = _made_at_start(left, start, gives_the_same) if left else {}
             here = is_undone and is_seedable and not has_started_a_framework()
-            trial = _Trial(count, has_failed, may_repeat, here, unsteady, *needs, memo, unpaired)
+            found_out = unsteady, *needs, memo, unpaired, made
+            trial = _Trial(count, has_failed, may_repeat, here, *found_out)
             return answer(task, fields, trial)
 
         return do
@@ -190,13 +224,19 @@ def _is_as_before(loaded: Loaded, walk: Walk) -> bool:
 class StartCheck:
     """One comparison. Its worker starts at once, and runs beside the caller after `begin`.
 
+    Args:
+        takes_settings: Whether to make here the settings that the source starts by making. Those
+            that run apart from its start, as `map_fn` and later shards do, then have them.
+
     Attributes:
-        has_set_up: Whether it has imported modules or filled memos, as the copy did. The source
-            must then be planned and tried again.
+        has_set_up: Whether it has imported modules, filled memos or made settings, as the copy did.
+            The source must then be planned and tried again.
     """
 
-    def __init__(self, pool: WorkerPool, capture: Capture, job: SourceJob) -> None:
-        self._pool, self._capture = pool, capture
+    def __init__(
+        self, pool: WorkerPool, capture: Capture, job: SourceJob, takes_settings: bool = False
+    ) -> None:
+        self._pool, self._capture, self._takes_settings = pool, capture, takes_settings
         self._job = _CopyJob(job.snapshot, job.key, job.rewrite)
         self._scheduler = Scheduler(pool, self._job, None)
         self._scheduler.start_worker()
@@ -214,6 +254,11 @@ class StartCheck:
         trial: _Trial = result.details
         copy = audit.fields_of(self._scheduler.take(0))
         self.has_set_up = snapshot.set_up_here(trial.imported, trial.calls)
+        for label, slot in settings_among(self._capture.own.slots).items():
+            if self._takes_settings and label in trial.settings:
+                before = text_of(slot)
+                slot.set(trial.settings[label])
+                self.has_set_up |= text_of(slot) != before
         if self.has_set_up or trial.memo:
             return None if self.has_set_up else audit.stateful_memo(trial.memo or "")
         # What the running source has done may have stopped the copy short of doing the same.

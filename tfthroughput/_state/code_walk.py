@@ -169,7 +169,7 @@ class CodeWalk:
             self._parts.append(value.__name__)
             if is_library(value.__name__):
                 self.libraries.add(value.__name__.partition(".")[0])
-                self._in_libraries.modules.append(value)
+                self._in_libraries.add(value)
             else:
                 self._modules.append(value)
                 names = [name for name in vars(value) if not name.startswith("__")]
@@ -233,7 +233,8 @@ class CodeWalk:
         if statement.level and package:
             module = importlib.util.resolve_name("." * statement.level + module, package)
         if is_library(module):
-            self.libraries.add(module.partition(".")[0])
+            self.libraries.add(package := module.partition(".")[0])
+            self._in_libraries.add(sys.modules.get(module), sys.modules.get(package))
         elif (loaded := sys.modules.get(module)) is None:
             self.unimported |= {module, *(f"{module}.{name}" for name in statement.names)}
         else:

@@ -23,13 +23,18 @@ class InLibraries:
         self.modules: list[types.ModuleType] = []
         self._searched: set[str] = set()  # Those whose classes have been looked at.
 
+    def add(self, *modules: types.ModuleType | None) -> None:
+        for module in modules:
+            if module is not None and module not in self.modules:
+                self.modules.append(module)
+
     def _named(self, names: Set[str]) -> Iterator[tuple[Slot, Any]]:
         for module in self.modules:
             for name in sorted(names & vars(module).keys()):
                 if type(value := vars(module)[name]) is not types.ModuleType:
                     yield Slot(vars(module), name), value
-                elif value not in self.modules and is_library(value.__name__):
-                    self.modules.append(value)
+                elif is_library(value.__name__):
+                    self.add(value)
 
     def assigned(self, names: Set[str], stored: Set[str]) -> Iterator[Slot]:
         """Yields the settings that code with these names may assign to, if it stores to those."""

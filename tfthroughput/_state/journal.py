@@ -22,6 +22,7 @@ from tfthroughput._state.patch import (
     unobserved,
 )
 from tfthroughput._state.pickling import Uncopyable
+from tfthroughput._state.process import is_setting
 from tfthroughput._state.scratch import Path
 from tfthroughput._state.snapshot import Loaded
 
@@ -93,6 +94,16 @@ class Journal:
         self._patch: Patch | None = None
         self._owed: dict[Key, set[Any]] = {}  # What only the end of the run can send, if anything.
         self._sweep_at = len(self.ledger.objects) + _FEWEST_SWEPT
+        self._held_back: set[Key] = set()
+
+    def hold_back_settings(self) -> None:
+        """Leaves the libraries' settings to the end of the run.
+
+        It is for a generator that may put them back as it is closed. A loop that stops early does
+        not show that, and would leave the script with them.
+        """
+        found = ((k, p) for k, p in self.ledger.parts.items() if isinstance(p, parts.Variable))
+        self._held_back = {key for key, part in found if is_setting(part.value)}
 
     @property
     def has_replaced(self) -> bool:
@@ -127,7 +138,7 @@ class Journal:
 
     def _record(self, changes: Changes) -> None:
         ledger, sendable, self.has_changes = self.ledger, [], True
-        for key, change in changes:
+        for key, change in (entry for entry in changes if entry[0] not in self._held_back):
             part = ledger.parts[key]
             part.accept(change)
             if isinstance(part, parts.Sealed):
@@ -189,7 +200,7 @@ class Journal:
         for table in self._items.changed() if self._items else ():
             table.is_changed = True
         with unobserved():
-            ledger = self.ledger
+            ledger, self._held_back = self.ledger, set()
             ledger.look(None, self._record)
             self.entries.append(Entry(position, self._patch, False))
             random = [(k, p) for k, p in ledger.parts.items() if isinstance(p, parts.RandomState)]

@@ -82,7 +82,7 @@ class SetByCall:
     @value.setter
     def value(self, value: bytes) -> None:
         for row, data in zip(self._rows, marshal.loads(value), strict=True):
-            if data:
+            if data and data != setting_values.value_of(row):
                 setting_values.put(row, data)
         if self.value != value:  # Reading it has noted how they read now.
             self._value = value
@@ -140,7 +140,7 @@ def settings_among(slots: Iterable[Slot]) -> dict[str, Slot]:
     return {label_of(slot): slot for slot in slots if is_setting(slot)}
 
 
-def text_of(setting: Slot) -> str:
-    """Returns a setting in a form that is the same in every run."""
-    value = setting.get()
-    return setting.owner.text if isinstance(setting.owner, SetByCall) else repr(value)
+def text_of(slot: Slot) -> str:
+    """Returns what one of these slots holds, in a form that is the same in every process."""
+    value = slot.get()
+    return slot.owner.text if isinstance(slot.owner, SetByCall) else repr(value)

@@ -85,5 +85,5 @@ def lent_to_thread() -> Iterator[None]:
         yield
     finally:
         for setting, old in before.items():
-            if (new := _of_this_thread(setting)) and new != old:
+            if setting.setters and (new := _of_this_thread(setting)) and new != old:
                 put(setting, new)

@@ -232,9 +232,16 @@ def take(source: Source, walk: Walk, share: bool = True) -> tuple[Snapshot, Load
     return Snapshot(file.getvalue(), pickler.modules | _submodules(walk), *details), own
 
 
-def capture(source: Source, share: bool, last: Capture | None = None) -> Capture:
-    """Returns the source as it is now: `last`, if nothing has changed. Raises `Uncopyable`."""
+def capture(
+    source: Source, share: bool, last: Capture | None = None, also: Iterable[Slot] = ()
+) -> Capture:
+    """Returns the source as it is now: `last`, if nothing has changed. Raises `Uncopyable`.
+
+    Args:
+        also: Slots that it may depend on, though its code does not lead to them.
+    """
     walk = survey(source)
+    walk.slots |= {(id(slot.owner), slot.name): slot for slot in also}
     place = WORKING_FOLDER.get(), sys.path
     if not (
         last and last.is_of(walk) and place == (last.snapshot.folder, last.snapshot.search_path)

@@ -152,9 +152,9 @@ LIBRARIES: dict[str, Library] = {
                 "register_dialect"
             ),
             _calls("calendar", "firstweekday", "setfirstweekday"),
-            _calls("decimal", "getcontext", "setcontext", True)
-            ._replace(get=helpers.decimal_context)
-            .set_by("getcontext setcontext"),
+            Setting(
+                "decimal", "getcontext", helpers.decimal_context, helpers.set_decimal_context, True
+            ).set_by("getcontext setcontext"),
             Setting("locale", "locale", helpers.locale_names, helpers.set_locale_names).set_by(
                 "setlocale"
             ),
@@ -251,8 +251,9 @@ LIBRARIES: dict[str, Library] = {
         pure_modules="numpy",
         opens=_BY_PYTHON,
         settings=(
-            Setting("numpy", "errors", helpers.error_modes, helpers.set_error_modes, True).set_by(
-                "seterr seterrcall"
+            _calls("numpy", "geterrcall", "seterrcall", is_per_thread=True).set_by(""),
+            Setting(
+                "numpy", "errors", lambda m: m.geterr(), helpers.set_error_modes, True, "seterr"
             ),
             _calls("numpy", "get_printoptions", "set_printoptions", is_per_thread=True),
         ),

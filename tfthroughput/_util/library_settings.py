@@ -29,6 +29,12 @@ def decimal_context(decimal: Any) -> Any:
     return context
 
 
+def set_decimal_context(decimal: Any, context: Any) -> None:
+    """Changes the present context, which the script may hold."""
+    for name in ("prec", "rounding", "Emin", "Emax", "capitals", "clamp", "traps"):
+        setattr(decimal.getcontext(), name, getattr(context, name))
+
+
 def locale_names(locale: Any) -> dict[str, str]:
     return {name: locale.setlocale(getattr(locale, name)) for name in _LOCALE_CATEGORIES}
 
@@ -67,17 +73,10 @@ def add_mime_types(mimetypes: Any, types: dict[str, str]) -> None:
             mimetypes.add_type(kind, suffix)
 
 
-def error_modes(numpy: Any) -> dict[str, Any]:
-    """Returns how NumPy treats each error, and under `call` the handler, if any goes to that."""
-    modes = numpy.geterr()
-    has_handler = not {"call", "log"}.isdisjoint(modes.values())
-    return modes | {"call": numpy.geterrcall()} if has_handler else modes
-
-
-def set_error_modes(numpy: Any, modes: dict[str, Any]) -> None:
-    if "call" in modes:
-        numpy.seterrcall(modes.pop("call"))
-    numpy.seterr(**modes)
+def set_error_modes(numpy: Any, modes: dict[str, str]) -> None:
+    """An error that goes to a handler warns instead, if that handler could not be sent."""
+    lost = ("call", "log") if numpy.geterrcall() is None else ()
+    numpy.seterr(**{kind: "warn" if how in lost else how for kind, how in modes.items()})
 
 
 def yaml_resolvers(yaml: Any) -> dict[str, Any]:
