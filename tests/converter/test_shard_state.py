@@ -271,3 +271,23 @@ def test_a_write_to_a_slice_of_a_large_array_that_every_shard_reads_is_seen():
     with pytest.warns(ConverterWarning, match="reading a shard changes"):
         sums = list(Loader(read, shards=np.array_split(whole, 4), workers=2))
     assert sums == [0] * 12 + list(range(1, 13))
+
+
+def busy_until_closed(shard):
+    assert not shard["is_busy"]
+    shard["is_busy"] = True
+    try:
+        for number in range(12):
+            time.sleep(0.004)
+            yield number
+        shard["passes"] += 1
+    finally:
+        shard["is_busy"] = False
+
+
+def test_a_loop_that_stops_early_leaves_nothing_that_a_shards_finally_undoes():
+    shards = [{"is_busy": False, "passes": 0} for _ in range(3)]
+    with Loader(busy_until_closed, shards=shards, workers=2) as loader:
+        assert len(list(itertools.islice(loader, 14))) == 14
+        assert list(loader) == [number for number in range(12) for _ in range(3)]
+    assert shards == [{"is_busy": False, "passes": 1}] * 3

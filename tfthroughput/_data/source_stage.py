@@ -11,6 +11,7 @@ from tfthroughput._data.run import Run
 from tfthroughput._data.source_runner import SourceRunner
 from tfthroughput._exec.scheduler import Scheduler
 from tfthroughput._reuse.option import NEEDS_WORKERS
+from tfthroughput._rewrite.build import yields_ahead_of_finally
 from tfthroughput._rewrite.text import USE_MAP_FN, Refusal
 from tfthroughput._speculate.controller import WORTH_TRACKING
 from tfthroughput._speculate.leader import InProcessJob, LeaderJob
@@ -186,6 +187,7 @@ class SourceStage(Stage):
         self.status.has_drawn |= "random" in walk.names or bool(walk.random_generators)
         pools.autotuner.begin(pools.workers.executor.cores())
         count, status = len(self._runner.source.shards), self.status
+        journaling = status.journal, any(map(yields_ahead_of_finally, walk.codes))
         tasks = ShardJob(
             job.snapshot,
             job.key,
@@ -197,7 +199,7 @@ class SourceStage(Stage):
         for tracks in [True] if job.tracks_scratch else [False, True]:
             tasks = replace(tasks, tracks_scratch=tracks)
             schedule = functools.partial(Scheduler, pools.workers, tasks, autotuner=pools.autotuner)
-            stage = ShardStage(schedule, count, status.definitions, pools.audit, status.journal)
+            stage = ShardStage(schedule, count, status.definitions, pools.audit, *journaling)
             with contextlib.closing(stage) as shards:
                 for one in shards:
                     is_wanted = shards.position > skip and (shards.position - 1) % hosts == host

@@ -42,6 +42,7 @@ class ShardStage(Stage):
     Args:
         schedule: Makes the scheduler, given how to name a task and who listens to it.
         journal: Gets what the shards change in their arguments.
+        holds_back: Whether that waits for a shard's end, since a `finally` may undo some of it.
 
     Attributes:
         changed: If the stage has ended early: the name of shared state that a shard changed, or
@@ -55,6 +56,7 @@ class ShardStage(Stage):
         definitions: list[Any],
         audit: Audit,
         journal: collections.deque[Entry],
+        holds_back: bool,
     ) -> None:
         super().__init__()
         self._shards: dict[int, _Shard] = collections.defaultdict(_Shard)
@@ -66,6 +68,7 @@ class ShardStage(Stage):
         )
         self._definitions, self._validator = definitions, Validator(only_handles=True)
         self._audit, self._count, self._journal = audit, count, journal
+        self._holds_back = holds_back
         self.changed: str | Refusal | None = None
 
     def _blocks(self) -> Blocks:
@@ -78,7 +81,8 @@ class ShardStage(Stage):
                     continue
                 item, shard.given = shard.items.popleft(), shard.given + 1
                 is_last = not isinstance(item, Block)
-                while shard.entries and (is_last or shard.entries[0].position <= shard.given):
+                due = 0 if self._holds_back else shard.given
+                while shard.entries and (is_last or shard.entries[0].position <= due):
                     journal.append(shard.entries.popleft()._replace(position=self.position + 1))
                 if isinstance(item, Failure):
                     raise error_of(item, self._definitions)
