@@ -16,6 +16,7 @@ import PIL.Image
 import pytest
 from PIL import ImageFile
 
+from tests.converter.helpers import output_of, script
 from tests.converter.test_settings import pandas_text, restoring
 from tfthroughput import Loader, to_tf_dataset
 from tfthroughput._util.notices import ConverterWarning
@@ -236,6 +237,53 @@ def test_a_loop_that_stops_early_leaves_no_setting_that_closing_the_source_undoe
     with own_settings(), Loader(with_a_setting_until_closed, workers=2, **options) as loader:
         assert all("raise" in str(text) for text, _ in itertools.islice(loader, 20))
         assert np.geterr()["over"] == "ignore"
+
+
+def with_a_file_open():
+    with_truncated_images()
+    with open(__file__):
+        yield from changing(int, [], itertools.count())
+
+
+def test_an_endless_source_that_only_holds_a_file_gives_the_script_its_setting():
+    with own_settings(), Loader(with_a_file_open, workers=2) as loader:
+        assert len(list(itertools.islice(loader, 20))) == 20
+        assert ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+def test_the_scripts_change_to_another_mode_leaves_the_one_that_the_source_holds():
+    with own_settings(), Loader(with_a_setting_until_closed, workers=2) as loader:
+        texts = [text for text, _ in loader if np.seterr(under="warn")]
+    assert ["raise" in text for text in texts] == [True] * 40
+
+
+def test_a_source_and_a_map_fn_may_want_different_values():
+    def mapped(_):
+        PIL.Image.MAX_IMAGE_PIXELS = 9
+        return show()
+
+    warnings.simplefilter("ignore", ConverterWarning)
+    source = functools.partial(sets_at_its_start, with_few_pixels)
+    plain, loaded, _ = plain_and_loaded(lambda: map(mapped, source()), loaded=source, map_fn=mapped)
+    assert loaded == plain
+
+
+def test_map_fn_has_a_setting_of_a_library_that_only_the_source_imports(tmp_path):
+    text = """
+        from tfthroughput import Loader
+
+        def numbers():
+            from PIL import ImageFile
+            ImageFile.LOAD_TRUNCATED_IMAGES = True
+            yield from range(12)
+
+        def is_lenient(number):
+            import PIL.ImageFile
+            return PIL.ImageFile.LOAD_TRUNCATED_IMAGES
+
+        print(sum(Loader(numbers, map_fn=is_lenient, workers=2)))
+    """
+    assert output_of(script(tmp_path, text)) == "12\n"
 
 
 def test_the_script_keeps_its_own_context_and_handler():

@@ -566,3 +566,27 @@ def test_a_stream_that_is_restored_after_the_yield_goes_on_to_new_draws():
         _, own, jitters = zip(*(sample for _ in range(2) for sample in loader), strict=True)
     assert list(own) == [np.random.RandomState(number).rand() for number in range(24)] * 2
     assert len(set(jitters)) == 48
+
+
+def saved_before_the_yield():
+    state = np.random.RandomState(1).get_state()
+    for number in range(COUNT):
+        np.random.set_state(state)
+        draw = np.random.rand()
+        state = np.random.get_state()
+        yield load(number), draw
+
+
+def saved_after_the_yield():
+    state = np.random.RandomState(1).get_state()
+    for number in range(COUNT):
+        np.random.set_state(state)
+        yield load(number), np.random.rand()
+        state = np.random.get_state()
+
+
+@pytest.mark.parametrize("source", [saved_before_the_yield, saved_after_the_yield])
+def test_a_state_that_is_carried_from_turn_to_turn_moves_on(source):
+    warnings.simplefilter("ignore", ConverterWarning)  # It may have to run in one piece.
+    draws = [draw for _, draw in Loader(source(), workers=2)]
+    assert draws == np.random.RandomState(1).rand(COUNT).tolist()

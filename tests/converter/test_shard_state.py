@@ -291,3 +291,20 @@ def test_a_loop_that_stops_early_leaves_nothing_that_a_shards_finally_undoes():
         assert len(list(itertools.islice(loader, 14))) == 14
         assert list(loader) == [number for number in range(12) for _ in range(3)]
     assert shards == [{"is_busy": False, "passes": 1}] * 3
+
+
+def counting_with_a_file_open(shard):
+    file = open(__file__)  # noqa: SIM115
+    try:
+        for shard["read"] in itertools.count(1):
+            time.sleep(0.004)
+            yield 0
+    finally:
+        file.close()
+
+
+def test_a_finally_that_only_closes_a_file_holds_nothing_back():
+    shards = [{"read": 0}, {"read": 0}]
+    with Loader(counting_with_a_file_open, shards=shards, workers=2) as loader:
+        assert len(list(itertools.islice(loader, 20))) == 20
+    assert shards == [{"read": 10}] * 2

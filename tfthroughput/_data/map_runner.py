@@ -59,7 +59,7 @@ class MapRunner:
 
     def __init__(self, source: Source, options: Options, reuse: "StageReuse | None") -> None:
         assert options.map_fn
-        self._source = source
+        self._source, self._has_been_checked = source, False
         self._reuse, self.reason = reuse, ""
         self._options, self._function = options, options.map_fn
         self.pools = Pools(options)
@@ -183,6 +183,8 @@ class MapRunner:
         source = Source("generator", Call(loops.by_mapping, (self._function, *arguments), {}))  # type: ignore[arg-type]
         with tolerating("copy `map_fn` with an element", Uncopyable):
             capture = snapshot.capture(source, self._options.is_local)
-            job = SourceJob(capture.snapshot, 0)
-            return StartCheck(self.pools.local, capture, job, takes_settings=True)
+            # The function and the source could undo each other's settings for ever.
+            takes_settings = not (self._settings_of_source or self._has_been_checked)
+            job, self._has_been_checked = SourceJob(capture.snapshot, 0), True
+            return StartCheck(self.pools.local, capture, job, takes_settings)
         return None

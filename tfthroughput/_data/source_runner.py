@@ -21,7 +21,7 @@ from tfthroughput._speculate.leader import InProcessJob, LeaderJob
 from tfthroughput._speculate.messages import End, Limits
 from tfthroughput._speculate.start_check import ProbeJob
 from tfthroughput._state import setting_values, snapshot
-from tfthroughput._state.code import may_tidy_up, names_in
+from tfthroughput._state.code import names_in
 from tfthroughput._state.mirror import Mirror, Mirrors
 from tfthroughput._state.origin import Origin
 from tfthroughput._state.pickling import Uncopyable
@@ -249,7 +249,7 @@ class SourceRunner:
             tuple(run.edits.values()),
             limits,
             self.carries_state,
-            any(map(may_tidy_up, run.capture.walk.codes)),
+            run.capture.may_tidy_up,
             reuse=reuse.settings(run.capture.walk, rewrite) if reuse else None,
             tracks_scratch=self.scratch == "tracked",
             is_later_epoch=any(run.place),

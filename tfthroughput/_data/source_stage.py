@@ -11,7 +11,6 @@ from tfthroughput._data.run import Run
 from tfthroughput._data.source_runner import SourceRunner
 from tfthroughput._exec.scheduler import Scheduler
 from tfthroughput._reuse.option import NEEDS_WORKERS
-from tfthroughput._rewrite.build import yields_ahead_of_finally
 from tfthroughput._rewrite.text import USE_MAP_FN, Refusal
 from tfthroughput._speculate.controller import WORTH_TRACKING
 from tfthroughput._speculate.leader import InProcessJob, LeaderJob
@@ -187,7 +186,7 @@ class SourceStage(Stage):
         self.status.has_drawn |= "random" in walk.names or bool(walk.random_generators)
         pools.autotuner.begin(pools.workers.executor.cores())
         count, status = len(self._runner.source.shards), self.status
-        journaling = status.journal, any(map(yields_ahead_of_finally, walk.codes))
+        journaling = status.journal, self.capture.may_tidy_up
         tasks = ShardJob(
             job.snapshot,
             job.key,

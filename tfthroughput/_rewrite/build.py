@@ -21,7 +21,6 @@ from tfthroughput._rewrite.text import (
     CodeKey,
     Refusal,
     Text,
-    has_handlers,
     key_of,
 )
 from tfthroughput._util.syntax import nested_code
@@ -328,10 +327,3 @@ def never_ends(function: FunctionType) -> bool:
     body = text.tree.body if text else []
     exits = any(contains(statement, ast.Return) for statement in body)
     return not exits and any(is_endless(s) and not contains(s, ast.Break) for s in body)
-
-
-def yields_ahead_of_finally(code: CodeType) -> bool:
-    """Whether a function may stop at a `yield` with a `finally` still to come."""
-    text = Function(Program({}, set()), code, {}).text if has_handlers(code) else None
-    tries = (node for node in ast.walk(text.tree) if isinstance(node, ast.Try)) if text else ()
-    return any(node.finalbody and contains(node, ast.Yield, ast.YieldFrom) for node in tries)

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING
 
 from tfthroughput._rewrite import calls
 from tfthroughput._rewrite.effects import root_of
-from tfthroughput._rewrite.normalise import LOOPS, contains, is_yield, name_of
+from tfthroughput._rewrite.normalise import LOOPS, bodies, contains, is_yield, name_of
 
 if TYPE_CHECKING:
     from tfthroughput._rewrite.flow import Node
+
+_SAVES = calls.SAVES_STREAM - {"state"} | {"bit_generator"}  # Any variable may be called `state`.
 
 
 def _names_any(node: "Node", names: frozenset[str]) -> bool:
@@ -52,6 +54,14 @@ def _draws_after(rewind: "Node", nodes: Sequence["Node"]) -> Iterator["Node"]:
             yield node
 
 
+def _until_saved_again(rewind: "Node", nodes: Sequence["Node"]) -> list["Node"]:
+    """Returns the statements that may draw before its loop saves the stream for the next turn."""
+    end = rewind.loop.end if rewind.loop else rewind.end
+    rest = [node for node in nodes[rewind.end : end] if node.effects.may_draw]
+    is_saved = [_names_any(node, _SAVES) and not bodies(node.statement) for node in rest]
+    return rest[: max((n + 1 for n, saves in enumerate(is_saved) if saves), default=0)]
+
+
 def replays(nodes: Sequence["Node"]) -> Iterator[tuple["Node", "Node", list["Node"]]]:
     """Yields each rewind, where its replay starts, and all the statements that take part."""
     for rewind in (node for node in nodes if node.effects.rewinds):
@@ -59,4 +69,6 @@ def replays(nodes: Sequence["Node"]) -> Iterator[tuple["Node", "Node", list["Nod
         first = [node for node in nodes[start.end : rewind.index] if node.effects.may_draw]
         later = list(_draws_after(rewind, nodes))
         plain = next((n for n, node in enumerate(later) if _names_any(node, calls.DRAWS)), 0)
-        yield rewind, start, [start, *first, rewind, *later[: max(len(first), plain + 1)]]
+        later = later[: max(len(first), plain + 1)]
+        carried = _until_saved_again(rewind, nodes) if start is rewind else []
+        yield rewind, start, [start, *first, rewind, *later, *carried]

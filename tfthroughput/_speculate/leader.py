@@ -110,7 +110,7 @@ class LeaderJob(SourceJob):
 
     Attributes:
         carries: Whether an epoch goes on from the state that the last left; None to find out.
-        may_tidy_up: Whether closing one of the source's generators may run code of the user's.
+        may_tidy_up: Whether closing one of the source's generators may undo something.
     """
 
     limits: Limits = Limits()  # noqa: RUF009 - It is frozen.

@@ -42,7 +42,7 @@ class ShardStage(Stage):
     Args:
         schedule: Makes the scheduler, given how to name a task and who listens to it.
         journal: Gets what the shards change in their arguments.
-        holds_back: Whether that waits for a shard's end, since a `finally` may undo some of it.
+        holds_back: Whether that waits for a shard's end, since closing it may undo some of it.
 
     Attributes:
         changed: If the stage has ended early: the name of shared state that a shard changed, or

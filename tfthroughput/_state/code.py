@@ -4,7 +4,6 @@ import collections
 import copyreg
 import dis
 import functools
-import inspect
 import itertools
 import os
 import types
@@ -15,7 +14,7 @@ from tfthroughput._rewrite.text import has_handlers
 from tfthroughput._state.kinds import contents_of, is_image_iterator
 from tfthroughput._util import libraries
 from tfthroughput._util.syntax import nested_code
-from tfthroughput._util.usercode import is_library, is_own_file
+from tfthroughput._util.usercode import is_library
 
 MISSING = "<missing>"
 HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -23,7 +22,6 @@ _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 ON_DISK = libraries.packages(lambda row: row.reads_on_indexing)
 ANY_MODULE = ("import_module", "__import__", "modules")
 _OWN_MODULE = ("getmodule", "__globals__", "f_globals")
-_HANDLING = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
 _BUILT_IN_BASES = (object, list, dict, set, collections.deque)
 
 
@@ -132,13 +130,6 @@ def reaches_own_module(code: types.CodeType) -> bool:
     has_name = "__name__" in names.globals or "__module__" in names.all
     is_by_name = has_name and not names.all.isdisjoint(ANY_MODULE)
     return is_by_name or not names.all.isdisjoint(_OWN_MODULE)
-
-
-def may_tidy_up(code: types.CodeType) -> bool:
-    """Whether some code has a generator with a `try` or a `with`, which closing it may run."""
-    generators = (part for part in nested_code(code) if part.co_flags & inspect.CO_GENERATOR)
-    names = (dis.opname[opcode] for part in generators for opcode in part.co_code[::2])
-    return not _HANDLING.isdisjoint(names) and not is_own_file(code.co_filename)
 
 
 def _loads_self(step: dis.Instruction) -> bool:

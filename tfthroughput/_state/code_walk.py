@@ -52,7 +52,7 @@ class CodeWalk:
         functions: The user's functions, by the names under which they can be called.
         slots: The places outside the roots that hold state.
         libraries: The packages with a row in `libraries` that are used.
-        unimported: Modules of the user's that the code may import, and that are not loaded.
+        unimported: Modules that the code may import and change, and that are not loaded.
         called: The own names of the functions that the code has in globals, under any name.
         has_handlers: Whether any of the user's code catches errors.
     """
@@ -215,6 +215,9 @@ class CodeWalk:
         self.called |= called
         for statement in names.imports:
             self._import(statement, namespace.get("__package__"))
+            if any(map(str.isupper, names.stored_outside)):  # It may set a library's attribute.
+                inner = (f"{statement.module}.{name}" for name in statement.names)
+                self.unimported |= {statement.module, *inner} - sys.modules.keys()
         if is_user_file(code.co_filename):
             if self._reads_environment and not names.all.isdisjoint(("environ", "getenv")):
                 for name in sorted(filter(str.isidentifier, strings_in(code) - LIMITS.keys())):

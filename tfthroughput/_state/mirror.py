@@ -19,7 +19,7 @@ from tfthroughput._state.origin import Origin
 from tfthroughput._state.parts import Part
 from tfthroughput._state.patch import Budget, Changes, Key, Ledger, Patch
 from tfthroughput._state.pickling import Uncopyable
-from tfthroughput._state.process import is_of_process, label_of
+from tfthroughput._state.process import is_of_process, is_setting, label_of
 from tfthroughput._state.snapshot import Capture
 from tfthroughput._util.log import tolerating
 
@@ -86,7 +86,8 @@ class Mirror:
     def __init__(self, capture: Capture, shared: Mirrors, is_rewound: bool) -> None:
         self.entries: collections.deque[Entry] = collections.deque()
         self.lost: str | None = None
-        self._walk, self._shared, self._undo = capture.walk, shared, Origin()
+        self._capture, self._walk = capture, capture.walk
+        self._shared, self._undo = shared, Origin()
         with shared.lock:
             known = {} if is_rewound else {id(t): digest for t, digest in capture.walk.tables}
             self._ledger = Ledger(
@@ -228,6 +229,8 @@ class Mirror:
 
     def _matters(self, key: Key, change: Any) -> bool:
         part = self._ledger.parts[key]
+        if isinstance(part, parts.Variable) and is_setting(part.value):
+            return not self._capture.may_tidy_up  # It would replace what the copy has held back.
         if type(part) is parts.Attributes:
             return any(self._is_used(part, name) for name in (*change[0], *change[1]))
         if isinstance(part, parts.Table) and self._shared.has_changed_tables:
@@ -272,7 +275,9 @@ class Mirror:
 
     def _name(self, key: Key, change: Any) -> str:
         part = self._ledger.parts[key]
-        if isinstance(part, parts.Variable) and is_of_process(part.value):
+        if isinstance(part, parts.Variable) and (
+            is_of_process(part.value) or is_setting(part.value)
+        ):
             return label_of(part.value)
         owner = self._walk.labels.get(id(part.value), "")
         if not isinstance(part, parts.Mapping):

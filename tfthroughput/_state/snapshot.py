@@ -22,6 +22,7 @@ from tfthroughput._core import seeding
 from tfthroughput._core.shared_memory import Address, Segment, attach
 from tfthroughput._core.stand_ins import PLAIN_TYPE
 from tfthroughput._rewrite.text import CodeKey, patched
+from tfthroughput._rewrite.tidying import may_tidy_up
 from tfthroughput._state import handles, large, memos, pickling, settings
 from tfthroughput._state.code import MISSING, Slot, names_in, reaches_own_module
 from tfthroughput._state.kinds import is_trainable
@@ -100,6 +101,11 @@ class Capture:
 
     def __post_init__(self) -> None:
         self._clears = _clears(self.walk)
+
+    @functools.cached_property
+    def may_tidy_up(self) -> bool:
+        """Whether closing one of its generators may undo something. An early exit does not."""
+        return any(map(may_tidy_up, self.walk.codes))
 
     def is_of(self, walk: Walk) -> bool:
         """Says whether `walk` found the very same objects, with the same state."""
