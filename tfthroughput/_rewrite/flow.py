@@ -158,16 +158,22 @@ class Flow:
     def _tie_replays(self) -> None:
         for rewind, start, members in replays(self.nodes):
             self.has_replay |= start is not rewind
-            for node in self.nodes if set(members) == {rewind} and rewind.effects.reads else ():
-                if STREAM in node.effects.changes:  # The cursor seeds, so it must undo that too.
-                    node.tied.add(rewind)
+            self._pair_with_seeds(rewind, start, members)
             for node in members:
                 node.tied.update(members)
                 node.effects.may_draw = True
             if len(set(members)) > 1:  # It only steers draws, and those are no change.
                 rewind.effects.changes.clear()
-            for node in members[1 : members.index(rewind)] if start.effects.binds else ():
-                node.effects.changes.discard(STREAM)  # The saved state undoes a seed.
+
+    def _pair_with_seeds(self, rewind: Node, start: Node, members: list[Node]) -> None:
+        """A restore undoes a seed since its save. Across a `yield`, the cursor does both."""
+        if start.effects.binds:
+            for node in members[1 : members.index(rewind)]:
+                node.effects.changes.discard(STREAM)
+        if set(members) == {rewind}:
+            for node in self.nodes:
+                if STREAM in node.effects.changes:
+                    node.tied.add(rewind)
 
     def _find_closures(self) -> dict[str, set[str]]:
         """For each variable that holds a local function, what is written for it afterwards."""

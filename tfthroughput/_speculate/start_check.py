@@ -72,8 +72,8 @@ class _Trial:
         imported: The user's modules that it has imported, and the training process has not.
         calls: The calls of memos that the training process is to make.
         memo: The name of a memo whose results turned out to be state.
-        settings: By label, those that it makes at its start, and could as well find made.
         unpaired: The line whose repeated draws the rewrite would change.
+        settings: By label, those that it makes at its start, and could as well find made.
     """
 
     count: int
@@ -254,11 +254,7 @@ class StartCheck:
         trial: _Trial = result.details
         copy = audit.fields_of(self._scheduler.take(0))
         self.has_set_up = snapshot.set_up_here(trial.imported, trial.calls)
-        for label, slot in settings_among(self._capture.own.slots).items():
-            if self._takes_settings and label in trial.settings:
-                before = text_of(slot)
-                slot.set(trial.settings[label])
-                self.has_set_up |= text_of(slot) != before
+        self.has_set_up |= self._takes_settings and self._make_here(trial.settings)
         if self.has_set_up or trial.memo:
             return None if self.has_set_up else audit.stateful_memo(trial.memo or "")
         # What the running source has done may have stopped the copy short of doing the same.
@@ -284,6 +280,14 @@ class StartCheck:
         if not found or (not unsteady and self._capture.walk.names & _PROCESS_NAMES):
             return None
         return Refusal(_DIFFERS.format(found[0]), _SET_IT_UP)
+
+    def _make_here(self, settings: dict[str, Any]) -> bool:
+        """Makes a copy's settings in this process. Returns whether any was new."""
+        own = settings_among(self._capture.own.slots)
+        before = list(map(text_of, own.values()))
+        for label in own.keys() & settings.keys():
+            own[label].set(settings[label])
+        return before != list(map(text_of, own.values()))
 
     def _original(self, trial: _Trial, task: audit.Work) -> Fields | None:
         """Returns what the source gives without the rewrite: in this process, if that is safe."""
