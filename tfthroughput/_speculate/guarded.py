@@ -73,8 +73,8 @@ class Validator:
 class Guard:
     """In a worker: watches the state that tasks share."""
 
-    def __init__(self, roots: dict[str, Any], tracks_scratch: bool) -> None:
-        self._roots, self._names = roots, set[str]()
+    def __init__(self, roots: dict[str, Any], tracks_scratch: bool = False) -> None:
+        self.roots, self._names = roots, set[str]()
         self.walks, self._budget = LiveWalks(reads_random=False), Budget(_LOOKS_SHARE, 0.0)
         self._tracker = Tracker(frozenset(), keeps_values=False) if tracks_scratch else None
         self._start_from_here()
@@ -83,7 +83,7 @@ class Guard:
 
     def _start_from_here(self) -> None:
         if self._tracker:
-            self._walk = Walk(self._roots, depth="outline")
+            self._walk = Walk(self.roots, depth="outline")
             self._tracker.track(self._walk.objects)
         self._before = self._fingerprints(self.walks.walk)
 
@@ -101,24 +101,24 @@ class Guard:
         )
 
     def _fingerprints(self, walk_from: Callable[[dict[str, Any]], Walk]) -> dict[str, bytes]:
-        if not self._roots:
+        if not self.roots:
             return {}
         try:
             large.distrust_after(self._names)
-            walk = walk_from(self._roots)
+            walk = walk_from(self.roots)
             self._names = walk.names
             return walk.digests
         except Uncheckable as error:
             return {str(error): b""}
 
     def begin(self) -> None:
-        self._items = ItemLog(only_tables=True).start() if self._roots else None
+        self._items = ItemLog(only_tables=True).start() if self.roots else None
         if self._tracker:
             self._tracker.begin(self._walk.shared)
 
     def glance(self) -> Probes:
         """Returns quick probes of the state. They skip the items of what is long, if unmarked."""
-        probes = (walk := self.walks.walk(self._roots, "outline")).probes()
+        probes = (walk := self.walks.walk(self.roots, "outline")).probes()
         for value in walk.objects:
             if isinstance(value, np.ndarray):
                 is_small = value.nbytes <= _MOST_GLANCED_BYTES
@@ -141,7 +141,7 @@ class Guard:
 
     def _changed(self) -> str | None:
         if tables := self._items and self._items.changed():
-            return Walk(self._roots, depth="outline").labels.get(id(tables[0]), [*self._roots][-1])
+            return Walk(self.roots, depth="outline").labels.get(id(tables[0]), [*self.roots][-1])
         return first_difference(self._before, self._fingerprints(self.walks.walk))
 
     def end(self) -> tuple[str | None, Accesses]:
@@ -160,10 +160,8 @@ def _is_equal(ones: list[Block], others: list[Block]) -> bool:
 def guarded(
     channel: Channel,
     blocks_for: Callable[[Task], Iterator[Block | None]],
-    shared: dict[str, Any],
-    tracks_scratch: bool = False,
+    guard: Guard,
     can_repeat: bool = False,
-    guard: Guard | None = None,
 ) -> Callable[[Task], Result]:
     """Returns a task runner that rejects a result if the task changed shared state.
 
@@ -174,7 +172,6 @@ def guarded(
         blocks_for: Gives a task's blocks, and last None if there will be no more.
         can_repeat: Whether `blocks_for` can do a task again.
     """
-    guard = guard or Guard(shared, tracks_scratch)
 
     def attempt(task: Task) -> tuple[list[Block], Outcome, Failure | None]:
         blocks: list[Block | None] = []
@@ -189,11 +186,11 @@ def guarded(
         made, seconds = [block for block in blocks if block], time.perf_counter() - start_s
         has_ended = failure is not None or len(made) < len(blocks)
         count = sum(block.count for block in made)
-        facts = *guard.end(), guard.set_up, not shared or side_effects().has_acted
+        facts = *guard.end(), guard.set_up, not guard.roots or side_effects().has_acted
         return made, Outcome(count, has_ended, seconds, *facts), failure
 
     def do(task: Task) -> Result:
-        if shared:
+        if guard.roots:
             side_effects().is_muted = task.number < 0  # The audit is having it done again.
         made, outcome, failure = attempt(task)
         if outcome.changed and guard.set_up is None and can_repeat:

@@ -21,7 +21,7 @@ from tfthroughput._exec.scheduler import HEARTBEAT_S, Scheduler
 from tfthroughput._exec.serialization import pack, unpack
 from tfthroughput._rewrite.text import Refusal
 from tfthroughput._speculate.audit import HIDDEN_STATE, Audit
-from tfthroughput._speculate.guarded import Validator, guarded
+from tfthroughput._speculate.guarded import Guard, Validator, guarded
 from tfthroughput._speculate.job import SourceJob
 from tfthroughput._state import setting_values
 from tfthroughput._state.snapshot import Loaded
@@ -96,7 +96,8 @@ class MapJob(SourceJob):
             blocks = unpack(task.work, channel.memory(task.address))
             return _mapped(function, max(task.number, ~task.number), blocks, seed)
 
-        return guarded(channel, blocks_for, {"map_fn": function}, self.tracks_scratch, True)
+        guard = Guard({"map_fn": function}, self.tracks_scratch)
+        return guarded(channel, blocks_for, guard, can_repeat=True)
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,9 @@ class InProcessMapJob(Job):
     lock: "threading.RLock"
 
     def open(self, channel: Channel) -> Callable[[Task], Result]:
-        do = guarded(channel, lambda task: _mapped(self.function, task.number, task.work), {})
+        do = guarded(
+            channel, lambda task: _mapped(self.function, task.number, task.work), Guard({})
+        )
 
         def do_alone(task: Task) -> Result:
             with self.lock, setting_values.lent_to_thread():

@@ -141,7 +141,7 @@ class _Reader:
         common, self._own = _divided(source)
         roots = {"source": source.value, "shards": common}
         self._guard, self._is_single = Guard(roots, job.tracks_scratch), job.tracks_scratch
-        self._do = guarded(channel, self._read, roots, guard=self._guard)
+        self._do = guarded(channel, self._read, self._guard)
         self._shared = self._guard.walks.walk(roots).numbers
         self._numbers = {id(value): n for n, value in enumerate(self._loaded.objects)}
         for root, views in views_by_root(self._loaded.objects).items():

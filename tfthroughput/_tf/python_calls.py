@@ -19,7 +19,7 @@ from tfthroughput._core.elements import Block
 from tfthroughput._exec.channel import Channel
 from tfthroughput._exec.messages import Result, Task
 from tfthroughput._exec.serialization import unpack
-from tfthroughput._speculate.guarded import guarded
+from tfthroughput._speculate.guarded import Guard, guarded
 from tfthroughput._speculate.job import SourceJob
 from tfthroughput._state.pipes import ReadsOnce
 from tfthroughput._util import audit_events
@@ -151,7 +151,7 @@ class CallJob(SourceJob):
             for request in unpack(task.work, channel.memory(task.address)):
                 yield Block.of(result_of(request))
 
-        do = guarded(channel, blocks_for, {"source": function})
+        do = guarded(channel, blocks_for, Guard({"source": function}))
 
         def do_and_explain(task: Task) -> Result:
             actions.refused = None
